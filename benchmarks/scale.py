@@ -11,19 +11,20 @@ import numpy as np
 
 import ckptfs
 from benchmarks.measuring import MIB, measure
-from ckptfs.checkpoint.contents import WHOLE
-from ckptfs.checkpoint.gather import Dealer, Gathered
-from ckptfs.checkpoint.staging import Values
-from ckptfs.checkpoint.stored_array import read_regions
-from ckptfs.checkpoint.write import Content, decode_share, draft_checkpoint, encode_share
-from ckptfs.commit import protocols
-from ckptfs.format import grid, native
-from ckptfs.format.chunk_reader import DEFAULT_MEMORY_BUDGET
-from ckptfs.format.chunk_writer import CHUNK_BYTES, ChunkWriter
-from ckptfs.format.plan import TreePlan, plan_tree
-from ckptfs.format.tree import ArrayLeaf, ArrayType
-from ckptfs.format.zarr_metadata import ArrayMetadata
-from ckptfs.storage.folder import Folder
+from ckptfs._api.stored_array import read_regions
+from ckptfs._chunks.reader import DEFAULT_MEMORY_BUDGET
+from ckptfs._chunks.writer import CHUNK_BYTES, ChunkWriter
+from ckptfs._commit import protocols
+from ckptfs._formats.detect import WHOLE
+from ckptfs._formats.native import body as native
+from ckptfs._formats.native.plan import TreePlan, plan_tree
+from ckptfs._model import grid
+from ckptfs._model.tree import ArrayLeaf, ArrayType
+from ckptfs._model.zarr_metadata import ArrayMetadata
+from ckptfs._storage.folder import Folder
+from ckptfs._writing.job import Content, decode_share, draft_checkpoint, encode_share
+from ckptfs._writing.plan import Dealer, Gathered
+from ckptfs._writing.staging import Values
 from ckptfs.testing import CountingStorage
 from ckptfs_backends.local import LocalStorage
 

@@ -7,6 +7,11 @@ state = ckptfs.load("gs://bucket/run/100", state)
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from ckptfs._storage.base import Buffer, Capabilities, Entry, Parts, Storage
+from ckptfs._storage.location import Location, locate
+from ckptfs._storage.registry import register_backend
+from ckptfs._storage.retry import retry
+from ckptfs._storage.url import Url
 from ckptfs.errors import (
     AlreadyExistsError,
     BackendError,
@@ -29,43 +34,38 @@ from ckptfs.errors import (
     UnsupportedError,
     UnsupportedLeafError,
 )
-from ckptfs.storage.base import Buffer, Capabilities, Entry, Parts, Storage
-from ckptfs.storage.location import Location, locate
-from ckptfs.storage.registry import register_backend
-from ckptfs.storage.retry import retry
-from ckptfs.storage.url import Url
 
 # These need numpy or jax, which a backend's author should not pay for, so they load on first use.
 _LAZY = {
-    "Best": "manager.retention",
-    "Checkpoint": "checkpoint.opened",
-    "CheckpointManager": "manager.manager",
-    "PendingSave": "checkpoint.background",
-    "Problem": "checkpoint.verify",
-    "Report": "checkpoint.verify",
-    "StoredArray": "checkpoint.stored_array",
-    "cleanup": "manager.removal",
-    "copy": "manager.copy_run",
-    "delete": "manager.removal",
-    "load": "checkpoint.load",
-    "open": "checkpoint.opened",
-    "save": "checkpoint.save",
-    "save_async": "checkpoint.save",
-    "verify": "checkpoint.verify",
+    "Best": "_manager.retention",
+    "Checkpoint": "_api.open",
+    "CheckpointManager": "_manager.manager",
+    "PendingSave": "_writing.background",
+    "Problem": "_reading.verify",
+    "Report": "_reading.verify",
+    "StoredArray": "_api.stored_array",
+    "cleanup": "_api.remove",
+    "copy": "_api.copy",
+    "delete": "_api.remove",
+    "load": "_api.load",
+    "open": "_api.open",
+    "save": "_api.save",
+    "save_async": "_api.save",
+    "verify": "_reading.verify",
 }
 _LAZY_MODULES = ("arrays", "interop", "sharding", "testing", "utils")
 
 if TYPE_CHECKING:
-    from ckptfs.checkpoint.background import PendingSave
-    from ckptfs.checkpoint.load import load
-    from ckptfs.checkpoint.opened import Checkpoint, open
-    from ckptfs.checkpoint.save import save, save_async
-    from ckptfs.checkpoint.stored_array import StoredArray
-    from ckptfs.checkpoint.verify import Problem, Report, verify
-    from ckptfs.manager.copy_run import copy
-    from ckptfs.manager.manager import CheckpointManager
-    from ckptfs.manager.removal import cleanup, delete
-    from ckptfs.manager.retention import Best
+    from ckptfs._api.copy import copy
+    from ckptfs._api.load import load
+    from ckptfs._api.open import Checkpoint, open
+    from ckptfs._api.remove import cleanup, delete
+    from ckptfs._api.save import save, save_async
+    from ckptfs._api.stored_array import StoredArray
+    from ckptfs._manager.manager import CheckpointManager
+    from ckptfs._manager.retention import Best
+    from ckptfs._reading.verify import Problem, Report, verify
+    from ckptfs._writing.background import PendingSave
 else:
 
     def __getattr__(name: str) -> Any:

@@ -5,8 +5,8 @@ from typing import Any, Protocol, TypeAlias, runtime_checkable
 import jax
 import numpy as np
 
-from ckptfs.checkpoint.sharding_metadata import ShardingMetadata
-from ckptfs.checkpoint.stored_array import StoredArray
+from ckptfs._api.stored_array import StoredArray
+from ckptfs._runtime.shardings import ShardingMetadata
 from ckptfs.errors import InvalidArgumentError
 
 __all__ = ["AbstractArray", "AbstractShardedArray", "ArrayLike", "to_shape_dtype_struct"]

@@ -1,6 +1,6 @@
 """Shardings as values that outlive their devices, in the JSON that Orbax uses."""
 
-from ckptfs.checkpoint.sharding_metadata import (
+from ckptfs._runtime.shardings import (
     DeviceMetadata,
     DeviceMetadataMesh,
     NamedShardingMetadata,

@@ -12,8 +12,8 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
+from ckptfs._storage.base import Buffer, Entry, Parts, Storage
 from ckptfs.errors import TransientError
-from ckptfs.storage.base import Buffer, Entry, Parts, Storage
 
 __all__ = ["Call", "CountingStorage", "FaultyStorage", "SlowStorage", "StorageWrapper"]
 

@@ -7,7 +7,8 @@ import pytest
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 import ckptfs
-from ckptfs.checkpoint import devices, staging
+from ckptfs._runtime import devices
+from ckptfs._writing import staging
 from ckptfs.testing import CountingStorage
 from tests.support.backends import FiveMethods, files
 from tests.support.processes import run_python

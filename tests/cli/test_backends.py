@@ -1,6 +1,6 @@
 import pytest
 
-from ckptfs.storage import registry
+from ckptfs._storage import registry
 from tests.conformance.distributions import install
 
 

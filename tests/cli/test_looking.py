@@ -13,8 +13,8 @@ import pytest
 
 import ckptfs
 import ckptfs.utils
-from ckptfs.format.tree import leaves
-from ckptfs.storage.folder import Folder
+from ckptfs._model.tree import leaves
+from ckptfs._storage.folder import Folder
 from tests.support.backends import files, upload
 
 

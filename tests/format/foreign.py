@@ -4,7 +4,7 @@ import json
 
 import tensorstore
 
-from ckptfs.storage.folder import Folder
+from ckptfs._storage.folder import Folder
 from tests.support.backends import Serial
 
 BYTES = {"name": "bytes", "configuration": {"endian": "little"}}

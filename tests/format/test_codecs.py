@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import ckptfs
-from ckptfs.format.zarr_metadata import parse_zarr
+from ckptfs._model.zarr_metadata import parse_zarr
 from tests.format.foreign import (
     BLOSC,
     BYTES,

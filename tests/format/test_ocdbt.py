@@ -6,11 +6,11 @@ import numpy as np
 import pytest
 import tensorstore
 
-from ckptfs.format import limits
-from ckptfs.format.chunk_writer import CHUNK_ROW
-from ckptfs.format.ocdbt.reader import read_extent, read_index
-from ckptfs.format.ocdbt.wire import NODE_MAGIC, Cursor, varints, wrap
-from ckptfs.format.ocdbt.writer import build_index
+from ckptfs._chunks.writer import CHUNK_ROW
+from ckptfs._formats.orbax.ocdbt.reader import read_extent, read_index
+from ckptfs._formats.orbax.ocdbt.wire import NODE_MAGIC, Cursor, varints, wrap
+from ckptfs._formats.orbax.ocdbt.writer import build_index
+from ckptfs._model import limits
 from tests.format.foreign import Memory, commit, files_in, folder_of
 
 SEEDS = range(25)

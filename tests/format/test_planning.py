@@ -8,11 +8,11 @@ import numpy as np
 import pytest
 
 from ckptfs import Capabilities
-from ckptfs.format import grid
-from ckptfs.format.chunk_reader import merge
-from ckptfs.format.chunk_writer import Chunk, plan_files
-from ckptfs.format.tree import ArrayLeaf, ArrayType
-from ckptfs.format.zarr_metadata import ArrayMetadata
+from ckptfs._chunks.reader import merge
+from ckptfs._chunks.writer import Chunk, plan_files
+from ckptfs._model import grid
+from ckptfs._model.tree import ArrayLeaf, ArrayType
+from ckptfs._model.zarr_metadata import ArrayMetadata
 
 MIB = 1 << 20
 FLOAT32 = np.dtype("float32")

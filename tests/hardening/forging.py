@@ -6,9 +6,9 @@ import struct
 import msgpack
 from fastcrc.crc32 import iscsi as crc32c
 
-from ckptfs.commit.documents import to_json
-from ckptfs.commit.record import digest
-from ckptfs.format.ocdbt.wire import MANIFEST_MAGIC, NODE_MAGIC, file_table, varints, wrap
+from ckptfs._commit.record import digest
+from ckptfs._formats.orbax.ocdbt.wire import MANIFEST_MAGIC, NODE_MAGIC, file_table, varints, wrap
+from ckptfs._model.documents import to_json
 
 MARKER = "commit_success.txt"
 

@@ -20,13 +20,13 @@ import numpy as np
 import zstandard
 
 import ckptfs
-from ckptfs.checkpoint.sharding_metadata import from_serialized_string
-from ckptfs.commit.documents import to_json
-from ckptfs.format.ocdbt.reader import read_index
-from ckptfs.format.ocdbt.wire import MANIFEST_MAGIC, NODE_MAGIC
-from ckptfs.format.tree import leaves
-from ckptfs.storage.keys import is_key
-from ckptfs.storage.url import parse_url
+from ckptfs._formats.orbax.ocdbt.reader import read_index
+from ckptfs._formats.orbax.ocdbt.wire import MANIFEST_MAGIC, NODE_MAGIC
+from ckptfs._model.documents import to_json
+from ckptfs._model.tree import leaves
+from ckptfs._runtime.shardings import from_serialized_string
+from ckptfs._storage.keys import is_key
+from ckptfs._storage.url import parse_url
 from tests.format import foreign
 from tests.format.foreign import BLOSC, BYTES, CRC, GZIP, ZSTD, place, zarr2, zarr3
 from tests.hardening import damage, forging

@@ -12,9 +12,9 @@ import psutil
 import zstandard
 
 import ckptfs
-from ckptfs.commit.documents import to_json
-from ckptfs.format.chunk_writer import CHUNK_ROW
-from ckptfs.format.ocdbt.wire import NODE_MAGIC, file_table, varints, wrap
+from ckptfs._chunks.writer import CHUNK_ROW
+from ckptfs._formats.orbax.ocdbt.wire import NODE_MAGIC, file_table, varints, wrap
+from ckptfs._model.documents import to_json
 from tests.format import foreign
 from tests.format.foreign import (
     BLOSC,

@@ -8,10 +8,10 @@ import numpy as np
 import pytest
 
 import ckptfs
-from ckptfs.format import grid, limits
-from ckptfs.format.ocdbt import reader
-from ckptfs.format.zarr_metadata import ArrayMetadata, checked
-from ckptfs.storage.url import parse_url
+from ckptfs._formats.orbax.ocdbt import reader
+from ckptfs._model import grid, limits
+from ckptfs._model.zarr_metadata import ArrayMetadata, checked
+from ckptfs._storage.url import parse_url
 from tests.format import foreign
 from tests.hardening import hostile
 from tests.support.backends import Serial, put

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 import ckptfs
-from ckptfs.format.tree import leaves
+from ckptfs._model.tree import leaves
 from tests.support.backends import FiveMethods, files, put, upload
 from tests.support.processes import run_python
 from tests.support.trees import assert_same, bits

@@ -93,7 +93,7 @@ def test_temporary_directories_follow_the_protocol(root):
 
 def test_cleanup_tells_a_live_save_from_a_dead_one(root, monkeypatch):
     monkeypatch.setattr(_directories, "_SILENCE_SECONDS", 2.0)
-    monkeypatch.setattr("ckptfs.commit.attempt._HEARTBEAT_SECONDS", 0.05)
+    monkeypatch.setattr("ckptfs._commit.attempt._HEARTBEAT_SECONDS", 0.05)
     writing, go_on = threading.Event(), threading.Event()
 
     class Paused(StorageWrapper):

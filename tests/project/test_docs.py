@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from ckptfs.storage import registry
+from ckptfs._storage import registry
 from tests.support.processes import REPOSITORY
 
 PAGES = [REPOSITORY / "README.md", *sorted((REPOSITORY / "docs").glob("*.md"))]

@@ -7,8 +7,8 @@ import types
 
 import pytest
 
-from ckptfs.commit import attempt, cleanup, names
-from ckptfs.storage import folder, retry
+from ckptfs._commit import attempt, cleanup, names
+from ckptfs._storage import folder, retry
 
 HOUR = 3600.0
 DAYS = 48 * HOUR

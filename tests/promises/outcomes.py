@@ -4,10 +4,10 @@ import functools
 import json
 
 import ckptfs
-from ckptfs.commit import names
-from ckptfs.commit.record import Record
-from ckptfs.commit.status import inspect
-from ckptfs.storage.folder import Folder
+from ckptfs._commit import names
+from ckptfs._commit.record import Record
+from ckptfs._commit.status import inspect
+from ckptfs._storage.folder import Folder
 from ckptfs.testing import FaultyStorage
 from tests.promises.control import DAYS, later
 from tests.support.backends import Serial, files

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 
 import ckptfs
 import ckptfs.utils
-from ckptfs.commit import names
-from ckptfs.commit.record import Pointer, Record
-from ckptfs.storage.folder import Folder
+from ckptfs._commit import names
+from ckptfs._commit.record import Pointer, Record
+from ckptfs._storage.folder import Folder
 from tests.promises.control import HOUR, repeatable
 from tests.promises.outcomes import Crash, assert_cleans_up, save, seen_by_orbax, stored
 from tests.promises.scheduler import Chance, Plan, Scheduler

@@ -5,7 +5,7 @@ import threading
 from dataclasses import dataclass, field
 
 from ckptfs import TransientError
-from ckptfs.commit import names
+from ckptfs._commit import names
 from ckptfs.testing import StorageWrapper
 from tests.promises.outcomes import Crash
 

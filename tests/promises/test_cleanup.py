@@ -10,7 +10,7 @@ import pytest
 
 import ckptfs
 import ckptfs.utils
-from ckptfs.commit import attempt, leftovers, names
+from ckptfs._commit import attempt, leftovers, names
 from ckptfs.testing import CountingStorage, StorageWrapper
 from ckptfs_backends.local import LocalStorage
 from tests.promises.control import DAYS, HOUR, later, patched

@@ -4,7 +4,7 @@ import pytest
 
 import ckptfs
 from ckptfs import utils
-from ckptfs.commit import names
+from ckptfs._commit import names
 from ckptfs.testing import CountingStorage
 from tests.promises.control import HOUR, later
 from tests.promises.outcomes import crash, deleting, save, save_step, stored, writing

@@ -8,7 +8,7 @@ import pytest
 
 import ckptfs
 from ckptfs import Capabilities
-from ckptfs.commit import names
+from ckptfs._commit import names
 from ckptfs.testing import CountingStorage, FaultyStorage
 from tests.promises.control import DAYS, frozen_at, later, repeatable
 from tests.promises.outcomes import (

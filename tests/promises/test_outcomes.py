@@ -3,7 +3,7 @@
 import pytest
 
 import ckptfs
-from ckptfs.commit import names
+from ckptfs._commit import names
 from ckptfs.testing import FaultyStorage, StorageWrapper
 from tests.promises.outcomes import save, seen_by_orbax, stored
 from tests.support.backends import Serial

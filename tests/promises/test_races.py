@@ -4,9 +4,9 @@ import math
 
 import pytest
 
-from ckptfs.commit import attempt, cleanup, delete, leftovers, names, protocols, views
+from ckptfs._commit import attempt, cleanup, delete, leftovers, names, protocols, views
+from ckptfs._storage.folder import Folder
 from ckptfs.errors import CorruptCheckpointError
-from ckptfs.storage.folder import Folder
 from tests.promises.races import CROWDS, PAIRS, exhaust, explore
 
 SEEDS = 12

@@ -3,7 +3,7 @@
 import pytest
 
 import ckptfs
-from ckptfs.storage import folder
+from ckptfs._storage import folder
 from ckptfs.testing import StorageWrapper
 from ckptfs_backends.local import LocalStorage
 from ckptfs_backends.memory import MemoryStorage

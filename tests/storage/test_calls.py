@@ -9,8 +9,8 @@ import pytest
 
 import ckptfs
 from ckptfs import Parts, testing
-from ckptfs.storage import retry
-from ckptfs.storage.threads import parallel_map
+from ckptfs._storage import retry
+from ckptfs._storage.threads import parallel_map
 from tests.support.backends import FiveMethods, put
 from tests.support.trees import assert_same
 

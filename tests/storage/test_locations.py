@@ -6,8 +6,8 @@ import pytest
 from etils import epath
 
 import ckptfs
-from ckptfs.storage import registry
-from ckptfs.storage.url import parse_url
+from ckptfs._storage import registry
+from ckptfs._storage.url import parse_url
 from ckptfs_backends.memory import MemoryStorage
 from tests.support.backends import FiveMethods, files
 from tests.support.processes import run_python

@@ -4,9 +4,9 @@ import argparse
 import dataclasses
 from typing import Any
 
+from ckptfs._storage import registry
 from ckptfs.cli.output import Exit, say, say_json
 from ckptfs.errors import BackendError
-from ckptfs.storage import registry
 
 
 def run(options: argparse.Namespace) -> Exit:

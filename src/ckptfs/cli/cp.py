@@ -2,9 +2,9 @@
 
 import argparse
 
+from ckptfs._api.copy import copy
+from ckptfs._storage.location import located
 from ckptfs.cli.output import Exit, say, say_json
-from ckptfs.manager.copy_run import copy
-from ckptfs.storage.location import located
 
 
 def run(options: argparse.Namespace) -> Exit:

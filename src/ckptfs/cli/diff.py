@@ -8,8 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from ckptfs.checkpoint.opened import Checkpoint, readable_items, whole_tree
-from ckptfs.checkpoint.stored_array import StoredArray
+from ckptfs._api.open import Checkpoint, readable_items, whole_tree
+from ckptfs._api.stored_array import StoredArray
+from ckptfs._inspect.statistics import widened
+from ckptfs._inspect.text import array_type, number
+from ckptfs._model import tree
+from ckptfs._model.dtypes import Array
+from ckptfs._model.tree import Path
 from ckptfs.cli.output import (
     Exit,
     brief,
@@ -21,11 +26,6 @@ from ckptfs.cli.output import (
     say_table,
 )
 from ckptfs.cli.reading import opened, scan
-from ckptfs.format import tree
-from ckptfs.format.dtypes import Array
-from ckptfs.format.tree import Path
-from ckptfs.interop.statistics import widened
-from ckptfs.interop.text import array_type, number
 
 _ABSENT = object()
 

@@ -2,9 +2,9 @@
 
 import argparse
 
+from ckptfs._api.remove import cleanup
 from ckptfs.cli.output import Exit
 from ckptfs.cli.rm import report_removed
-from ckptfs.manager.removal import cleanup
 
 
 def run(options: argparse.Namespace) -> Exit:

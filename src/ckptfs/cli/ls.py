@@ -6,10 +6,14 @@ import dataclasses
 import datetime
 from typing import Any
 
+from ckptfs._commit.lock import is_locked
+from ckptfs._commit.record import Record
+from ckptfs._commit.status import State, Status, inspect
+from ckptfs._commit.steps import step_of
+from ckptfs._inspect.text import byte_size, number
+from ckptfs._storage.folder import Folder
+from ckptfs._storage.location import located
 from ckptfs.cli.output import Exit, brief, complain, say, say_json, say_table
-from ckptfs.commit.lock import is_locked
-from ckptfs.commit.record import Record
-from ckptfs.commit.status import State, Status, inspect
 from ckptfs.errors import (
     CheckpointError,
     NotACheckpointError,
@@ -17,10 +21,6 @@ from ckptfs.errors import (
     PermissionDeniedError,
     UnsupportedError,
 )
-from ckptfs.interop.text import byte_size, number
-from ckptfs.manager.steps import step_of
-from ckptfs.storage.folder import Folder
-from ckptfs.storage.location import located
 
 
 @dataclasses.dataclass
@@ -101,7 +101,7 @@ def _facts(folder: Folder, status: Status) -> tuple[float | None, Any, int | Non
         record = Record(folder, status.pointer)
         nbytes = sum(record.family_sizes().values()) + len(status.marker or b"")
         return record.time, record.info.get("metrics"), nbytes
-    from ckptfs.checkpoint.contents import contents_of  # Imports numpy, which is slow.
+    from ckptfs._formats.detect import contents_of  # Imports numpy, which is slow.
 
     contents = contents_of(folder, status)
     return contents.time, contents.metrics, None

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
-from ckptfs.interop.text import printable
+from ckptfs._inspect.text import printable
 
 _LONGEST_VALUE = 60
 _WIDEST_COLUMN = 80

@@ -5,14 +5,14 @@ import contextlib
 import math
 from collections.abc import Callable, Iterator, Sequence
 
-from ckptfs.checkpoint.opened import Checkpoint, open, unreadable_items
-from ckptfs.checkpoint.progress import reporting
-from ckptfs.checkpoint.stored_array import StoredArray, read_regions
+from ckptfs._api.open import Checkpoint, open, unreadable_items
+from ckptfs._api.stored_array import StoredArray, read_regions
+from ckptfs._chunks.reader import check_budget
+from ckptfs._model import grid
+from ckptfs._model.dtypes import Array
+from ckptfs._model.grid import Region, Shape
+from ckptfs._progress import reporting
 from ckptfs.cli.output import complain
-from ckptfs.format import grid
-from ckptfs.format.chunk_reader import check_budget
-from ckptfs.format.dtypes import Array
-from ckptfs.format.grid import Region, Shape
 
 
 @contextlib.contextmanager

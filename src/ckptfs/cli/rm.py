@@ -2,12 +2,12 @@
 
 import argparse
 
+from ckptfs._commit.delete import check_deletable, delete
+from ckptfs._commit.status import State
+from ckptfs._storage.folder import Folder
+from ckptfs._storage.location import Location, located
 from ckptfs.cli.output import Exit, say, say_json
-from ckptfs.commit.delete import check_deletable, delete
-from ckptfs.commit.status import State
 from ckptfs.errors import NotFoundError
-from ckptfs.storage.folder import Folder
-from ckptfs.storage.location import Location, located
 
 
 def run(options: argparse.Namespace) -> Exit:

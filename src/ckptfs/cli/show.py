@@ -4,15 +4,15 @@ import argparse
 import dataclasses
 from typing import Any
 
-from ckptfs.checkpoint.opened import whole_tree
-from ckptfs.checkpoint.stored_array import StoredArray
+from ckptfs._api.open import whole_tree
+from ckptfs._api.stored_array import StoredArray
+from ckptfs._inspect.saved_sharding import saved_sharding
+from ckptfs._inspect.statistics import Statistics
+from ckptfs._inspect.text import byte_size, number, totals
+from ckptfs._model import tree
+from ckptfs._model.tree import Path
 from ckptfs.cli.output import Exit, brief, leaf_name, say, say_json, say_table
 from ckptfs.cli.reading import opened, scan
-from ckptfs.format import tree
-from ckptfs.format.tree import Path
-from ckptfs.interop.saved_sharding import saved_sharding
-from ckptfs.interop.statistics import Statistics
-from ckptfs.interop.text import byte_size, number, totals
 
 _FIGURES = ("min", "max", "mean", "nan", "inf")
 _HEADER = ("LEAF", "TYPE", "SHAPE", "SIZE", "SHARDING", *map(str.upper, _FIGURES), "VALUE")

@@ -3,9 +3,9 @@
 import argparse
 import dataclasses
 
-from ckptfs.checkpoint.verify import verify
+from ckptfs._reading.verify import verify
+from ckptfs._storage.location import located
 from ckptfs.cli.output import Exit, say, say_json
-from ckptfs.storage.location import located
 
 
 def run(options: argparse.Namespace) -> Exit:

@@ -5,10 +5,10 @@ import html
 import importlib.util
 import pathlib
 
+from ckptfs._inspect.text import printable
 from ckptfs.cli.output import Exit
 from ckptfs.cli.reading import opened
 from ckptfs.errors import UnsupportedError
-from ckptfs.interop.text import printable
 
 _PAGE = """\
 <!DOCTYPE html>
@@ -22,7 +22,7 @@ _PAGE = """\
 def run(options: argparse.Namespace) -> Exit:
     if importlib.util.find_spec("treescope") is None:
         raise UnsupportedError("view needs treescope: pip install 'ckptfs[view]'")
-    from ckptfs.interop.treescope_view import render_html
+    from ckptfs._inspect.treescope_view import render_html
 
     with opened(options.checkpoint, options) as checkpoint:
         title = html.escape(printable(str(checkpoint.location)))

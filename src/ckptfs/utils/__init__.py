@@ -3,7 +3,7 @@
 Paths are whatever `where` takes. Results are `Location`s, which on local storage are `os.PathLike`.
 """
 
-from ckptfs.manager.steps import NameFormat, StandardNameFormat
+from ckptfs._commit.steps import NameFormat, StandardNameFormat
 from ckptfs.utils._directories import (
     async_exists,
     async_makedirs,

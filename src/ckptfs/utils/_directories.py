@@ -7,19 +7,19 @@ import time
 from collections.abc import Callable, Collection
 from typing import Any
 
-from ckptfs.checkpoint.group import is_distributed, join_group, process_index
-from ckptfs.commit import leftovers, names
-from ckptfs.commit.cleanup import Cleaner
-from ckptfs.commit.delete import delete
-from ckptfs.commit.documents import to_json
-from ckptfs.commit.lock import is_locked
-from ckptfs.commit.status import State, inspect
+from ckptfs._commit import leftovers, names
+from ckptfs._commit.cleanup import Cleaner
+from ckptfs._commit.delete import delete
+from ckptfs._commit.lock import is_locked
+from ckptfs._commit.status import State, inspect
+from ckptfs._model.documents import to_json
+from ckptfs._runtime.group import is_distributed, join_group, process_index
+from ckptfs._storage import registry
+from ckptfs._storage.base import Storage
+from ckptfs._storage.folder import Folder
+from ckptfs._storage.location import Location, Where, commits_by_rename, locate, located
+from ckptfs._storage.url import parse_url
 from ckptfs.errors import AlreadyExistsError, InvalidArgumentError
-from ckptfs.storage import registry
-from ckptfs.storage.base import Storage
-from ckptfs.storage.folder import Folder
-from ckptfs.storage.location import Location, Where, commits_by_rename, locate, located
-from ckptfs.storage.url import parse_url
 
 _SILENCE_SECONDS = 5.0
 

@@ -2,12 +2,12 @@
 
 from collections.abc import Iterable
 
-from ckptfs.commit import lock as locks
-from ckptfs.commit import names
+from ckptfs._commit import lock as locks
+from ckptfs._commit import names
+from ckptfs._commit.steps import NameFormat, StandardNameFormat, all_steps, newest_first, step_of
+from ckptfs._storage.folder import Folder
+from ckptfs._storage.location import Location, Where, locate, located
 from ckptfs.errors import InvalidArgumentError
-from ckptfs.manager.steps import NameFormat, StandardNameFormat, all_steps, newest_first, step_of
-from ckptfs.storage.folder import Folder
-from ckptfs.storage.location import Location, Where, locate, located
 from ckptfs.utils._directories import on_primary
 
 

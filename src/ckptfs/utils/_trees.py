@@ -7,14 +7,14 @@ from typing import Any
 import jax
 from jax import tree_util
 
-from ckptfs.checkpoint.contents import find_contents
-from ckptfs.checkpoint.matching import select
-from ckptfs.checkpoint.nodes import key_of, take_apart
-from ckptfs.commit import names
+from ckptfs._commit import names
+from ckptfs._formats.detect import find_contents
+from ckptfs._model.tree import Positions, arrays
+from ckptfs._reading.match import select
+from ckptfs._runtime.pytrees import key_of, take_apart
+from ckptfs._storage.folder import Folder
+from ckptfs._storage.location import Where, located
 from ckptfs.errors import InvalidArgumentError, TreeMismatchError
-from ckptfs.format.tree import Positions, arrays
-from ckptfs.storage.folder import Folder
-from ckptfs.storage.location import Where, located
 from ckptfs.utils._values import leaf_placeholder
 
 _NOTHING = object()

@@ -7,8 +7,8 @@ from typing import Any
 import jax
 import numpy as np
 
+from ckptfs._formats.orbax.aggregate import PLACEHOLDER_PREFIXES, placeholder_name
 from ckptfs.errors import InvalidArgumentError
-from ckptfs.format.aggregate import PLACEHOLDER_PREFIXES, placeholder_name
 
 _last_checkpoint_time = time.time()
 

@@ -1,0 +1,38 @@
+"""`delete` and `cleanup`."""
+
+import datetime
+
+from ckptfs._commit import delete as deletion
+from ckptfs._commit.cleanup import Cleaner
+from ckptfs._manager.schedule import to_seconds
+from ckptfs._storage.folder import Folder
+from ckptfs._storage.location import Location, Where, located
+from ckptfs._writing.background import wait_for_saves
+
+DEFAULT_AGE = datetime.timedelta(hours=1)
+
+
+def delete(where: Where) -> None:
+    """Deletes a checkpoint or an unfinished save. Does nothing if nothing is there.
+
+    Raises `NotACheckpointError` for any other folder, and `LockedError` for a locked one.
+    """
+    with located(where) as location:
+        wait_for_saves(location)
+        deletion.delete(Folder(location))
+
+
+def cleanup(
+    root: Where, *, older_than: float | datetime.timedelta = DEFAULT_AGE, dry_run: bool = False
+) -> list[Location]:
+    """Removes abandoned saves, half-finished deletions and superseded files below `root`.
+
+    A save is abandoned when its heartbeat, written every second, is `older_than` seconds old.
+    Also restores the files that Orbax reads, where a crash left them out of date.
+
+    Returns what was removed, or with `dry_run` would be: a folder where all of it goes, and
+    otherwise each file.
+    """
+    seconds = to_seconds("older_than", older_than)
+    with located(root) as location:
+        return [folder.location for folder in Cleaner(seconds, dry_run).clean(Folder(location))]

@@ -1,0 +1,158 @@
+"""From a chunk's stored bytes to values in the arrays that want them.
+
+Damage is raised as `ValueError`; the reader adds the file and the leaf.
+"""
+
+import json
+import struct
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+import zstandard
+from fastcrc.crc32 import iscsi as crc32c
+
+from ckptfs._chunks.rare_codecs import decode_foreign
+from ckptfs._model import grid
+from ckptfs._model.dtypes import Array, DType, assign, bytes_of, is_float
+from ckptfs._model.grid import Region, Shape
+from ckptfs._model.zarr_metadata import ArrayMetadata
+from ckptfs._storage.base import Buffer
+
+_SHARD_INDEX_BYTES = 20
+_ZSTD_MOST_EXPANSION = 1 << 15
+
+
+class Target(NamedTuple):
+    """A region of a stored array, and the array that receives it."""
+
+    region: Region
+    out: Array
+
+
+class Stream(Protocol):
+    def readinto(self, buffer: Any, /) -> int: ...
+
+
+def trailer_bytes(metadata: ArrayMetadata) -> int:
+    return 4 * metadata.checksummed + _SHARD_INDEX_BYTES * metadata.indexed
+
+
+def check_length(metadata: ArrayMetadata, length: int) -> None:
+    """Refuses a stored length that cannot decode to a chunk, before memory is spent on it."""
+    payload = length - trailer_bytes(metadata)
+    if metadata.is_raw and payload != metadata.chunk_bytes:
+        raise ValueError(f"a chunk has {payload} bytes instead of {metadata.chunk_bytes}")
+    if metadata.compressed and payload * _ZSTD_MOST_EXPANSION < metadata.chunk_bytes:
+        raise ValueError(f"{payload} bytes cannot hold a chunk of {metadata.chunk_bytes}")
+
+
+def check_trailer(
+    metadata: ArrayMetadata, trailer: Buffer, length: int, crc: int | None, expected: int | None
+) -> None:
+    """Checks what follows a payload of `length` bytes whose CRC-32C is `crc`."""
+    if metadata.checksummed and (
+        struct.unpack_from("<I", trailer)[0] != crc or expected not in (None, crc)
+    ):
+        raise ValueError("a chunk's checksum is wrong")
+    if metadata.indexed:
+        index = struct.pack("<QQ", 0, length + 4 * metadata.checksummed)
+        if bytes(trailer[-_SHARD_INDEX_BYTES:]) != index + struct.pack("<I", crc32c(index)):
+            raise ValueError("a chunk's shard index is wrong")
+
+
+def direct_view(targets: Sequence[Target], start: Shape, size: Shape, dtype: DType) -> Array | None:
+    """The one place where a box of values belongs, if it can be read straight into there."""
+    if len(targets) != 1 or targets[0].out.dtype != dtype:
+        return None
+    region, out = targets[0]
+    if (met := grid.overlap(region, start, size)) is None:
+        return None
+    view = out[met[1]]
+    return view if view.shape == size and view.flags.c_contiguous else None
+
+
+def scatter(values: Array, start: Shape, targets: Sequence[Target]) -> None:
+    for region, out in targets:
+        if met := grid.overlap(region, start, values.shape):
+            assign(out[met[1]], values[met[0]])
+
+
+def decode(
+    metadata: ArrayMetadata,
+    stored: memoryview,
+    expected_crc: int | None,
+    start: Shape,
+    targets: Sequence[Target],
+    slab_bytes: int,
+) -> None:
+    """Checks and decodes a chunk that is whole in memory."""
+    if metadata.foreign is not None:
+        return scatter(decode_foreign(metadata, bytes(stored)), start, targets)
+    check_length(metadata, len(stored))
+    split = len(stored) - trailer_bytes(metadata)
+    payload = stored[:split]
+    crc = crc32c(payload) if metadata.checksummed else None
+    check_trailer(metadata, stored[split:], split, crc, expected_crc)
+    if metadata.compressed:
+        decode_stream(metadata, decompressing(payload), start, targets, slab_bytes)
+    else:
+        scatter(np.frombuffer(payload, metadata.dtype).reshape(metadata.chunks), start, targets)
+
+
+def decompressing(source: Any, read_size: int = 1 << 17) -> Stream:
+    decompressor = zstandard.ZstdDecompressor()
+    return decompressor.stream_reader(source, read_size, read_across_frames=True, closefd=False)
+
+
+def decode_stream(
+    metadata: ArrayMetadata,
+    stream: Stream,
+    start: Shape,
+    targets: Sequence[Target],
+    slab_bytes: int,
+    is_enough: Callable[[Shape], bool] = lambda start: False,
+) -> bool:
+    """Decodes a chunk of any size, a slab at a time. Returns False if `is_enough` cut it short."""
+    try:
+        for corner, size in grid.slabs(start, metadata.chunks, metadata.dtype.itemsize, slab_bytes):
+            if is_enough(corner):
+                return False
+            direct = direct_view(targets, corner, size, metadata.dtype)
+            slab = np.empty(size, metadata.dtype) if direct is None else direct
+            rest = bytes_of(slab)
+            while rest:
+                if not (count := stream.readinto(rest)):
+                    raise ValueError("a chunk decodes to too few bytes")
+                rest = rest[count:]
+            if direct is None:
+                scatter(slab, corner, targets)
+        if stream.readinto(bytearray(1)):
+            raise ValueError("a chunk decodes to too many bytes")
+    except zstandard.ZstdError as error:
+        raise ValueError(f"a chunk does not decompress: {error}") from error
+    return True
+
+
+def fill_chunk(metadata: ArrayMetadata) -> Array:
+    """The values of a chunk that its writer left out."""
+    fill = json.loads(metadata.fill or "0")
+    scalar = np.zeros(1, metadata.dtype)
+    is_pair = metadata.dtype.kind == "c" and isinstance(fill, list)
+    parts = zip((scalar.real, scalar.imag), fill, strict=True) if is_pair else [(scalar, fill)]
+    for part, value in parts:
+        try:
+            part[:] = _fill_number(value, part.dtype)
+        except (TypeError, OverflowError) as error:
+            raise ValueError(f"the fill value does not fit {metadata.dtype}: {error}") from error
+    return np.broadcast_to(scalar.reshape(()), metadata.chunks)
+
+
+def _fill_number(value: object, dtype: DType) -> Any:
+    if isinstance(value, str) and value.startswith("0x"):  # A float's own bits.
+        return np.frombuffer(int(value, 16).to_bytes(dtype.itemsize, "little"), dtype)
+    if isinstance(value, str | float) and (is_float(dtype) or dtype.kind == "c"):
+        return float(value)
+    if isinstance(value, int) or value == 0:
+        return value
+    raise TypeError(f"it is {value!r}")

@@ -1,0 +1,326 @@
+"""Reading regions of stored arrays: each chunk once, in few requests, into the final buffers."""
+
+import contextlib
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from fastcrc.crc32 import iscsi as crc32c
+
+from ckptfs._chunks import decoding
+from ckptfs._chunks.decoding import Target
+from ckptfs._chunks.writer import CHUNK_BYTES
+from ckptfs._model import grid
+from ckptfs._model.dtypes import bytes_of
+from ckptfs._model.grid import Region, Shape
+from ckptfs._model.tree import ArrayLeaf, Extent, StoredTree, describe
+from ckptfs._storage.folder import Folder
+from ckptfs._storage.keys import join
+from ckptfs._storage.threads import parallel_map
+from ckptfs.errors import (
+    CkptfsError,
+    CorruptCheckpointError,
+    InvalidArgumentError,
+    NotFoundError,
+    OutOfRangeError,
+)
+
+DEFAULT_MEMORY_BUDGET = 256 << 20
+
+_LARGEST_REQUEST = 32 << 20
+_BRIDGED_GAP = 128 << 10
+_SPARE_REQUESTS = 32
+_SLAB_BYTES = 1 << 20
+
+
+def check_budget(memory_budget: object) -> None:
+    if not isinstance(memory_budget, int) or isinstance(memory_budget, bool) or memory_budget <= 0:
+        raise InvalidArgumentError(f"memory_budget must be a positive int, not {memory_budget!r}")
+
+
+@dataclass(slots=True)
+class Job:
+    """One stored chunk, and everyone who wants part of it."""
+
+    leaf: ArrayLeaf
+    position: Shape
+    extent: Extent | None
+    targets: Sequence[Target]
+
+    @property
+    def start(self) -> Shape:
+        return self.leaf.type.metadata.chunk_start(self.position)
+
+    @property
+    def file(self) -> str:
+        return self.extent.file if self.extent else ""
+
+
+def plan_jobs(tree: StoredTree, leaf: ArrayLeaf, targets: Sequence[Target]) -> Iterable[Job]:
+    metadata = leaf.type.metadata
+    if metadata.chunk_count == 1 and all(target.out.size for target in targets):
+        origin = (0,) * len(metadata.shape)
+        return [job_for(tree, leaf, origin, targets)]
+    wanted: dict[Shape, Job] = {}
+    for target in targets:
+        for position in grid.chunks_touching(target.region, metadata.chunks):
+            if (job := wanted.get(position)) is None:
+                wanted[position] = job_for(tree, leaf, position, [target])
+            else:
+                job.targets = [*job.targets, target]
+    return wanted.values()
+
+
+def job_for(tree: StoredTree, leaf: ArrayLeaf, position: Shape, targets: Sequence[Target]) -> Job:
+    job = Job(leaf, position, tree.locate(leaf, position), targets)
+    if job.extent is None and leaf.type.metadata.fill is None:
+        key = join(leaf.name, leaf.type.metadata.chunk_key(position))
+        raise _damage(tree.folder, job, f"its index lacks the chunk {key!r}")
+    return job
+
+
+def stored_bytes(tree: StoredTree, leaf: ArrayLeaf, regions: Iterable[Region]) -> int:
+    """What reading these regions would fetch; for plain zarr files, an estimate."""
+    metadata = leaf.type.metadata
+    positions = {p for region in regions for p in grid.chunks_touching(region, metadata.chunks)}
+    extents = filter(None, (tree.locate(leaf, position) for position in positions))
+    return sum(metadata.chunk_bytes if e.length is None else e.length for e in extents)
+
+
+def merge(spans: Sequence[tuple[str, int, int]], request_bytes: int) -> list[list[int]]:
+    """Groups (file, offset, length) spans into requests, as lists of their positions.
+
+    Only neighbours are joined, unless that leaves so many requests that small gaps are worth
+    reading through.
+    """
+    order = sorted(range(len(spans)), key=spans.__getitem__)
+    needed = 2 * sum(length for _, _, length in spans) // request_bytes
+    for gap in (0, _BRIDGED_GAP):
+        requests: list[list[int]] = []
+        current, start, end = None, 0, 0
+        for position in order:
+            file, offset, length = spans[position]
+            if (
+                file != current
+                or not 0 <= offset - end <= gap
+                or offset + length - start > request_bytes
+            ):
+                requests.append([])
+                current, start = file, offset
+            requests[-1].append(position)
+            end = offset + length
+        if len(requests) <= needed + _SPARE_REQUESTS:
+            break
+    return requests
+
+
+class ChunkReader:
+    """Runs jobs in parallel inside a memory budget, checking every checksum there is."""
+
+    def __init__(
+        self,
+        folder: Folder,
+        memory_budget: int = DEFAULT_MEMORY_BUDGET,
+        advance: Callable[[int], None] = lambda nbytes: None,
+        on_damage: Callable[[Job, CorruptCheckpointError], None] | None = None,
+    ) -> None:
+        """`on_damage`, if given, hears of each damaged chunk in place of an exception."""
+        self._folder, self._advance, self._on_damage = folder, advance, on_damage
+        # A worker may hold a request twice: in the backend, and here before it is decoded.
+        fair_share = min(memory_budget // (3 * folder.workers), _LARGEST_REQUEST)
+        one_chunk = min(CHUNK_BYTES + CHUNK_BYTES // 64, memory_budget // 3)
+        self._request_bytes = max(fair_share, one_chunk, 4096)
+        self._slab_bytes = min(_SLAB_BYTES, self._request_bytes // 2)
+        self._workers = max(1, min(folder.workers, memory_budget // (3 * self._request_bytes)))
+
+    def run(self, jobs: Iterable[Job]) -> None:
+        at_hand, requests, packed, in_place = [], [], [], []
+        is_on_disk = self._folder.reads_files_in_place
+        for job in jobs:
+            extent = job.extent
+            if extent is None or extent.inline is not None:
+                at_hand.append(job)
+            elif extent.length is None or extent.length > self._request_bytes:
+                requests.append([job])
+            elif is_on_disk and extent.length > _SLAB_BYTES and _direct_bytes(job, extent.length):
+                in_place.append(job)
+            else:
+                packed.append(job)
+        # From a file into the final buffers, a long read costs no memory and gains read-ahead.
+        share = sum(job.leaf.type.metadata.chunk_bytes for job in in_place) // self._workers
+        longest = max(self._request_bytes, min(share, 8 * self._request_bytes))
+        requests += _as_requests(in_place, longest) + _as_requests(packed, self._request_bytes)
+        for job in at_hand:
+            self._serve([job])
+        parallel_map(self._serve, requests, self._workers)
+
+    def _serve(self, jobs: list[Job]) -> None:
+        try:
+            if len(jobs) == 1:
+                with self._blaming(jobs[0]):
+                    self._read_one(jobs[0])
+            else:
+                self._read_together(jobs)
+        except (ValueError, NotFoundError, CorruptCheckpointError) as error:
+            if len(jobs) == 1:
+                if self._on_damage is None or not isinstance(error, CorruptCheckpointError):
+                    raise
+                self._on_damage(jobs[0], error)
+            else:
+                # Reading them singly finds out which leaves are at fault.
+                for job in jobs:
+                    self._serve([job])
+                return
+        self._advance(sum(job.leaf.type.metadata.chunk_bytes for job in jobs))
+
+    @contextlib.contextmanager
+    def _blaming(self, job: Job) -> Iterator[None]:
+        try:
+            yield
+        except NotFoundError as error:
+            raise _damage(self._folder, job, "the file is missing") from error
+        except OutOfRangeError as error:
+            raise _damage(self._folder, job, "the file is truncated") from error
+        except CkptfsError:
+            raise
+        except ValueError as error:
+            raise _damage(self._folder, job, str(error)[:300]) from error
+
+    def _read_one(self, job: Job) -> None:
+        metadata, extent = job.leaf.type.metadata, job.extent
+        if extent is not None and extent.length is None:
+            extent = job.extent = self._resolve(job, extent)
+        if extent is None:
+            decoding.scatter(decoding.fill_chunk(metadata), job.start, job.targets)
+        elif extent.inline is not None:
+            self._decode(job, memoryview(extent.inline))
+            job.extent = extent._replace(inline=None)
+        elif (extent.length or 0) <= self._request_bytes:
+            self._read_together([job])
+        elif metadata.foreign:
+            self._decode(job, memoryview(self._folder.read(*extent[:3])))
+        else:
+            self._stream(job, extent)
+
+    def _resolve(self, job: Job, extent: Extent) -> Extent | None:
+        """Fetches a small file whole, or learns the size of a large one."""
+        metadata = job.leaf.type.metadata
+        try:
+            if metadata.chunk_bytes > _SLAB_BYTES:
+                return extent._replace(length=self._folder.size(extent.file))
+            stored = self._folder.read(extent.file)
+            return extent._replace(length=len(stored), inline=stored)
+        except NotFoundError:
+            if metadata.fill is None:
+                raise
+            return None
+
+    def _read_together(self, jobs: list[Job]) -> None:
+        extents = [job.extent for job in jobs if job.extent]
+        buffers: list[memoryview] = []
+        landings: list[tuple[memoryview | None, memoryview]] = []
+        end = extents[0].offset
+        for job, (_, offset, length, _, _) in zip(jobs, extents, strict=True):
+            if offset > end:
+                buffers.append(np.empty(offset - end, np.uint8).data)
+            length = length or 0
+            end = offset + length
+            direct = _direct_bytes(job, length)
+            if direct is None:
+                rest = np.empty(length, np.uint8).data
+            else:
+                buffers.append(direct)
+                rest = memoryview(bytearray(length - len(direct)))
+            buffers.append(rest)
+            landings.append((direct, rest))
+        self._folder.read_into(extents[0].file, buffers, extents[0].offset)
+        for job, extent, (direct, rest) in zip(jobs, extents, landings, strict=True):
+            if direct is None:
+                self._decode(job, rest)
+            else:
+                metadata = job.leaf.type.metadata
+                crc = crc32c(direct) if metadata.checksummed else None
+                decoding.check_trailer(metadata, rest, len(direct), crc, extent.crc)
+
+    def _decode(self, job: Job, stored: memoryview) -> None:
+        crc = job.extent.crc if job.extent else None
+        decoding.decode(
+            job.leaf.type.metadata, stored, crc, job.start, job.targets, self._slab_bytes
+        )
+
+    def _stream(self, job: Job, extent: Extent) -> None:
+        """Reads a chunk too large for one request, as Orbax makes of a whole shard."""
+        metadata, length = job.leaf.type.metadata, extent.length or 0
+        decoding.check_length(metadata, length)
+        trailer = decoding.trailer_bytes(metadata)
+        payload = _Payload(self._folder, extent, length - trailer, metadata.checksummed)
+        stream: decoding.Stream = payload
+        if metadata.compressed:
+            stream = decoding.decompressing(payload, self._request_bytes // 2)
+        last_row = max((t.region[0][-1] for t in job.targets if t.region), default=math.inf)
+        if (
+            decoding.decode_stream(
+                metadata,
+                stream,
+                job.start,
+                job.targets,
+                self._slab_bytes if metadata.compressed else self._request_bytes,
+                is_enough=lambda corner: not metadata.checksummed and corner[0] > last_row,
+            )
+            and trailer
+        ):
+            stored = self._folder.read(extent.file, extent.offset + length - trailer, trailer)
+            decoding.check_trailer(metadata, stored, length - trailer, payload.crc, extent.crc)
+
+
+def _as_requests(jobs: list[Job], request_bytes: int) -> list[list[Job]]:
+    spans = [(e.file, e.offset, e.length or 0) for job in jobs if (e := job.extent)]
+    return [[jobs[position] for position in group] for group in merge(spans, request_bytes)]
+
+
+def _direct_bytes(job: Job, length: int) -> memoryview | None:
+    """The final memory of a chunk whose stored bytes are just its values and a trailer."""
+    metadata = job.leaf.type.metadata
+    if not metadata.is_raw or length != metadata.chunk_bytes + decoding.trailer_bytes(metadata):
+        return None
+    if len(job.targets) == 1 and metadata.chunks == metadata.shape:
+        out = job.targets[0].out  # The common small leaf, which needs no geometry.
+        if out.shape == metadata.shape and out.dtype == metadata.dtype and out.flags.c_contiguous:
+            return bytes_of(out)
+    view = decoding.direct_view(job.targets, job.start, metadata.chunks, metadata.dtype)
+    return None if view is None else bytes_of(view)
+
+
+class _Payload:
+    """The first `length` bytes of an extent as a stream, with a running checksum."""
+
+    def __init__(self, folder: Folder, extent: Extent, length: int, checksummed: bool) -> None:
+        self._folder, self._file = folder, extent.file
+        self._offset, self._end = extent.offset, extent.offset + length
+        self.crc = 0 if checksummed else None
+
+    def read(self, size: int) -> bytes:
+        size = min(size, self._end - self._offset)
+        data = self._folder.read(self._file, self._offset, size) if size else b""
+        self._consume(data)
+        return data
+
+    def readinto(self, buffer: Any, /) -> int:
+        view = memoryview(buffer)[: self._end - self._offset]
+        if view:
+            self._folder.read_into(self._file, [view], self._offset)
+            self._consume(view)
+        return len(view)
+
+    def _consume(self, data: bytes | memoryview) -> None:
+        self._offset += len(data)
+        if self.crc is not None:
+            self.crc = crc32c(data, self.crc)
+
+
+def _damage(folder: Folder, job: Job, reason: str) -> CorruptCheckpointError:
+    return CorruptCheckpointError(
+        f"leaf {describe(job.leaf.path)} is damaged in {folder / job.file}: {reason}"
+    )

@@ -1,0 +1,169 @@
+"""One try at making a checkpoint: claim, let the caller write, seal, check the claim, commit."""
+
+from __future__ import annotations
+
+import abc
+import contextlib
+import logging
+from collections.abc import Callable
+from types import TracebackType
+
+from ckptfs._commit import leftovers, names
+from ckptfs._commit.record import Draft, Sealed, seal
+from ckptfs._storage.folder import Folder
+from ckptfs._storage.retry import retry
+from ckptfs._storage.threads import repeating
+from ckptfs.errors import (
+    AlreadyExistsError,
+    CkptfsError,
+    CorruptCheckpointError,
+    IncompleteCheckpointError,
+    NotFoundError,
+    StorageError,
+    TransientError,
+)
+
+_log = logging.getLogger("ckptfs")
+
+_HEARTBEAT_SECONDS = 1.0  # GCS allows one write a second to a name.
+_TIDYING_RETRY_SECONDS = 1.0
+
+
+class Attempt(abc.ABC):
+    """A context in which to write data below `work` and then call `commit`.
+
+    Leaving it without a commit removes what was written, as far as that is safe.
+    """
+
+    def __init__(self, folder: Folder, previous_marker: bytes | None = None) -> None:
+        self.id = names.new_attempt()
+        self.folder = folder
+        self.work = folder
+        self._heartbeat = contextlib.ExitStack()
+        self._beats = False
+        self._previous_marker = previous_marker
+        self._may_have_committed = False
+
+    def __enter__(self) -> Attempt:
+        try:
+            self._claim()
+        except BaseException as error:
+            self.__exit__(type(error), error, None)
+            raise
+        self._heartbeat.enter_context(repeating(self._beat, _HEARTBEAT_SECONDS))
+        return self
+
+    def __exit__(
+        self, kind: type | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        self._heartbeat.close()
+        if error is not None:
+            try:
+                self._abandon(self.work.with_retries(_TIDYING_RETRY_SECONDS))
+            except CkptfsError as tidying_error:
+                _log.info("left files for ckptfs.cleanup: %s", tidying_error)
+
+    def commit(self, draft: Draft, *, as_orbax: bool = False) -> None:
+        """Makes the checkpoint visible. `as_orbax` is for a plain copy of one that Orbax wrote."""
+        sealed = seal(draft, self.id)
+        marker = f"Copy {self.id} is complete.".encode() if as_orbax else sealed.pointer.encode()
+        self._prepare(sealed, marker)
+        self._heartbeat.close()
+        if not self.work.exists(self._file(names.CLAIM)):
+            raise self._lost()
+        spent = [names.BEAT] * self._beats + [names.RECORD, names.PENDING] * as_orbax
+        try:
+            self._decide(marker)
+            self._finish(sealed, marker, [self._file(suffix) for suffix in spent])
+        except KeyboardInterrupt:
+            if self._is_current(marker):
+                self._finish(sealed, marker, [self._file(suffix) for suffix in spent])
+            raise
+
+    @abc.abstractmethod
+    def _claim(self) -> None:
+        """Announces the attempt, before any data."""
+
+    @abc.abstractmethod
+    def _prepare(self, sealed: Sealed, marker: bytes) -> None:
+        """Writes all that must exist before the commit, the seal included."""
+
+    @abc.abstractmethod
+    def _switch(self, marker: bytes) -> None:
+        """The one call that commits, tried once."""
+
+    @abc.abstractmethod
+    def _finish(self, sealed: Sealed, marker: bytes, spent: list[str]) -> None:
+        """Does what follows the commit, and deletes the `spent` files. May run twice."""
+
+    @abc.abstractmethod
+    def _abandon(self, work: Folder) -> None:
+        """Removes what a failed attempt wrote."""
+
+    def _decide(self, marker: bytes) -> None:
+        def switch() -> None:
+            in_doubt = self._may_have_committed
+            if in_doubt and self._has_landed(marker):
+                return
+            self._may_have_committed = True
+            try:
+                self._switch(marker)
+            except TransientError:
+                if not self._has_landed(marker):
+                    raise
+            except (AlreadyExistsError, NotFoundError) as error:
+                # A reply may have been lost inside the client's own retries.
+                if not self._is_current(marker):
+                    self._may_have_committed = in_doubt
+                    raise self._lost(beaten=isinstance(error, AlreadyExistsError)) from error
+            except StorageError:
+                self._may_have_committed = in_doubt or self._is_current(marker)
+                raise
+
+        try:
+            retry(switch)
+        except StorageError as error:
+            if self._may_have_committed and not isinstance(error, AlreadyExistsError):
+                explain(error, "The save may have been committed; if it loads, it is whole")
+            raise
+
+    def _has_landed(self, marker: bytes) -> bool:
+        """Looks for the effect of a try that got no reply. False allows another try."""
+        current = self.folder.with_retries(0).read_if_present(names.MARKER)
+        if current not in (marker, self._previous_marker):
+            # Never write again: we may have been committed, replaced and deleted since.
+            raise self._lost(beaten=current is not None)
+        return current == marker
+
+    def _is_current(self, marker: bytes) -> bool:
+        return self.folder.read_if_present(names.MARKER) == marker
+
+    def _lost(self, *, beaten: bool = False) -> CkptfsError:
+        if beaten or self.folder.read_if_present(names.MARKER) not in (None, self._previous_marker):
+            return AlreadyExistsError(f"{self.folder}: another save got there first")
+        return IncompleteCheckpointError(
+            f"{self.folder}: a cleanup or a deletion removed this save's files while it ran, so "
+            "it was not committed. Save again"
+        )
+
+    def _beat(self) -> None:
+        self._beats = True
+        leftovers.write_note(self.work.with_retries(0), self.id, names.BEAT)
+
+    def _file(self, suffix: str) -> str:
+        return names.attempt_file(self.id, suffix)
+
+    def _tidy(self, tidy: Callable[[Folder], None]) -> None:
+        """The checkpoint is whole by now, so leftovers do not fail the save."""
+        try:
+            tidy(self.folder.with_retries(10 * _TIDYING_RETRY_SECONDS))
+        except (StorageError, CorruptCheckpointError) as error:
+            _log.warning("%s is saved, but may need ckptfs.cleanup: %s", self.folder, error)
+
+
+def explain(error: StorageError, outcome: str) -> None:
+    """Adds what became of the save to an error's message, and keeps its type and errno."""
+    if error.errno is None:
+        error.args = (f"{error}. {outcome}",)
+    else:
+        error.strerror = f"{error.strerror}. {outcome}"

@@ -1,0 +1,86 @@
+"""The names of files and folders that the commit protocols give meaning to."""
+
+import os
+import re
+from collections.abc import Iterable
+
+from ckptfs._storage.keys import basename
+
+MARKER = "commit_success.txt"
+LOCK = "LOCKED"
+TMP_SUFFIX = ".orbax-checkpoint-tmp"
+TRASH_SUFFIX = "-deleted"
+PLACEHOLDER = ".ckptfs-folder"
+
+TREE_METADATA = "_METADATA"
+CHECKPOINT_METADATA = "_CHECKPOINT_METADATA"
+MANIFEST = "manifest.ocdbt"
+AGGREGATE = "checkpoint"
+SHARDINGS = "_sharding"
+STRINGS = "_strings.json"
+ARRAY_METADATA = "array_metadatas"
+V1_MARKER = "orbax.checkpoint"
+V1_DELETION = "_CHECKPOINT_DELETION"
+
+# Orbax reads no tree without these, so they are the first to go and the last to appear.
+GATES = frozenset({TREE_METADATA, MANIFEST, AGGREGATE})
+ORBAX_FILES = GATES | {CHECKPOINT_METADATA, SHARDINGS, STRINGS, V1_MARKER, V1_DELETION}
+
+# The files of one attempt, by suffix.
+CLAIM = "claim"  # Written first and once. The attempt may commit only while it stands.
+BEAT = "beat"  # The heartbeat. Rewriting the claim instead could undo its removal.
+RECORD = "record"  # Also the seal: once it exists, the commit may follow at any moment.
+PENDING = "pending"  # Lists fixed names that are garbage unless a commit owns them.
+
+_ATTEMPT_FILE = re.compile(r"ckptfs-([0-9a-f]{16})\.(claim|beat|record|pending|index|[0-9.]+data)")
+_LITTER = re.compile(
+    rf"\.DS_Store|Thumbs\.db|desktop\.ini|\._.*|.*_\$folder\$|\.(git)?keep|{re.escape(PLACEHOLDER)}"
+)
+
+
+def new_attempt() -> str:
+    return os.urandom(8).hex()
+
+
+def attempt_file(attempt: str, suffix: str) -> str:
+    return f"ckptfs-{attempt}.{suffix}"
+
+
+def attempt_of(name: str) -> str | None:
+    """The attempt that wrote this file, if its name is unique to one."""
+    match = _ATTEMPT_FILE.fullmatch(basename(name))
+    return match[1] if match else None
+
+
+def is_data(name: str) -> bool:
+    """Tells whether a file is one of those that an attempt writes below `d/`."""
+    return attempt_of(name) is not None and name.endswith(("data", "index"))
+
+
+def attempts_with(suffix: str, names: Iterable[str]) -> set[str]:
+    """The attempts that have this kind of file directly in the folder."""
+    matches = (_ATTEMPT_FILE.fullmatch(name) for name in names)
+    return {match[1] for match in matches if match and match[2] == suffix}
+
+
+def temporary_name(name: str, attempt: str) -> str:
+    return f"{name}{TMP_SUFFIX}-{attempt}"
+
+
+def attempts_naming(temporary: str) -> set[str]:
+    """The attempt in a temporary folder's name, unless that could be a time written by Orbax."""
+    found = re.findall(rf"{re.escape(TMP_SUFFIX)}-([0-9a-f]{{16}})$", temporary)
+    return {attempt for attempt in found if not attempt.isdigit()}
+
+
+def is_temporary(name: str) -> bool:
+    return TMP_SUFFIX in name
+
+
+def is_litter(name: str) -> bool:
+    """Tells whether a file was left by a file browser or merely stands for a folder."""
+    return bool(_LITTER.fullmatch(basename(name)))
+
+
+def looks_like_step(name: str) -> bool:
+    return bool(re.fullmatch(r"(.*_)?[0-9]+", name.partition(TMP_SUFFIX)[0]))

@@ -1,0 +1,241 @@
+"""The marker, and the record that it points to. See docs/format.md.
+
+A record is a JSON header, an opaque body, and a copy of each *view*: a file with a fixed name that
+other tools read. Views are published only after the commit, and can be restored from the record.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import os
+import time
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+from ckptfs._commit import names
+from ckptfs._model.documents import (
+    MAX_DEPTH,
+    expect,
+    expect_count,
+    expect_shallow,
+    expect_time,
+    parsing,
+    to_json,
+)
+from ckptfs._storage.folder import Folder
+from ckptfs._storage.keys import dirname, is_key
+from ckptfs.errors import (
+    CheckpointError,
+    CorruptCheckpointError,
+    InvalidArgumentError,
+    NotFoundError,
+    OutOfRangeError,
+)
+
+FORMAT_VERSION = 1
+SIGNATURES = {
+    names.TREE_METADATA: b'{"ckptfs":',
+    # Orbax refuses an unknown key at the top of this file, but skips an int among these.
+    names.CHECKPOINT_METADATA: b'{"performance_metrics":{"ckptfs":',
+}
+"""How Orbax's metadata files begin when ckptfs wrote them."""
+
+
+def digest(data: bytes) -> str:
+    # Not a CRC: files that end in their own CRC-32C all have the same one.
+    return hashlib.sha256(data).hexdigest()
+
+
+@dataclass(frozen=True)
+class Pointer:
+    """The content of a marker: which record is current, and how to check it."""
+
+    attempt: str
+    is_item: bool
+    header_bytes: int
+    header_sha256: str
+    body_bytes: int
+    body_sha256: str
+
+    @property
+    def record_name(self) -> str:
+        return names.attempt_file(self.attempt, names.RECORD)
+
+    def encode(self) -> bytes:
+        fields = {"ckptfs": FORMAT_VERSION, **asdict(self)}
+        return to_json({**fields, "sha256": digest(to_json(fields))})
+
+    @classmethod
+    def decode(cls, marker: bytes, where: object) -> Pointer | None:
+        """Returns None for a marker that does not look like ours."""
+        if b'"ckptfs":' not in marker[:64] or b"{" not in marker[:8]:
+            return None
+        with parsing(where):
+            fields = expect(json.loads(marker), dict)
+            if fields.pop("sha256") != digest(to_json(fields)):
+                raise ValueError("its checksum is wrong")
+            if (version := expect_count(fields.pop("ckptfs"))) != FORMAT_VERSION:
+                raise CheckpointError(
+                    f"{where} has format version {version!r}, and this ckptfs reads only up to "
+                    f"{FORMAT_VERSION}. Upgrade ckptfs"
+                )
+            return cls.from_json(fields)
+
+    @classmethod
+    def from_json(cls, fields: dict[str, Any]) -> Pointer:
+        pointer = cls(
+            expect(fields["attempt"], str),
+            expect(fields["is_item"], bool),
+            expect_count(fields["header_bytes"]),
+            expect(fields["header_sha256"], str),
+            expect_count(fields["body_bytes"]),
+            expect(fields["body_sha256"], str),
+        )
+        if names.attempt_of(pointer.record_name) != pointer.attempt:
+            raise ValueError(f"{pointer.attempt!r} is not an attempt's id")
+        return pointer
+
+
+@dataclass
+class Draft:
+    """What a save asks to commit. Names are relative to the checkpoint, or to the item."""
+
+    data: dict[str, int] = field(default_factory=dict)
+    """The sizes of files already written, whose checksums are in the body."""
+    blobs: dict[str, bytes] = field(default_factory=dict)
+    """Files with unique names, written along with the record."""
+    views: dict[str, bytes] = field(default_factory=dict)
+    info: dict[str, Any] = field(default_factory=dict)
+    """JSON that can be read without the body."""
+    body: bytes = b""
+    items: dict[str, Draft] = field(default_factory=dict)
+    """Subfolders with records of their own, so that each still loads when copied alone."""
+
+
+@dataclass
+class Sealed:
+    """A draft and its items as flat files."""
+
+    pointer: Pointer
+    data: dict[str, int]
+    blobs: dict[str, bytes]
+    views: dict[str, bytes]
+
+
+def seal(draft: Draft, attempt: str, *, is_item: bool = False) -> Sealed:
+    try:
+        expect_shallow(draft.info, MAX_DEPTH + 1)
+    except ValueError as error:
+        raise InvalidArgumentError(f"cannot store the metadata or metrics: {error}") from None
+    items = {name: seal(item, attempt, is_item=True) for name, item in draft.items.items()}
+    views = {**draft.views, **{f"{n}/{names.MARKER}": i.pointer.encode() for n, i in items.items()}}
+    header = to_json(
+        {
+            "time": time.time(),
+            "info": draft.info,
+            "data": draft.data,
+            "blobs": {name: [len(blob), digest(blob)] for name, blob in draft.blobs.items()},
+            "views": {name: [len(view), digest(view)] for name, view in views.items()},
+            "items": {name: asdict(item.pointer) for name, item in items.items()},
+        }
+    )
+    body = draft.body
+    pointer = Pointer(attempt, is_item, len(header), digest(header), len(body), digest(body))
+    record = b"".join([header, body, *views.values()])
+    sealed = Sealed(pointer, dict(draft.data), {**draft.blobs, pointer.record_name: record}, views)
+    for name, item in items.items():
+        sealed.data.update({f"{name}/{file}": size for file, size in item.data.items()})
+        sealed.blobs.update({f"{name}/{file}": blob for file, blob in item.blobs.items()})
+        sealed.views.update({f"{name}/{file}": view for file, view in item.views.items()})
+    return sealed
+
+
+class Record:
+    """A stored record, read and checked. `body` is empty unless asked for."""
+
+    def __init__(self, folder: Folder, pointer: Pointer, *, with_body: bool = False) -> None:
+        self.folder, self.pointer = folder, pointer
+        self.path = folder / pointer.record_name
+        split = pointer.header_bytes
+        stored = self._read(0, split + (pointer.body_bytes if with_body else 0))
+        header = self._checked(stored[:split], pointer.header_sha256)
+        self.body = self._checked(stored[split:], pointer.body_sha256) if with_body else b""
+        with parsing(self.path):
+            fields = json.loads(header)
+            self.time = expect_time(fields["time"])
+            self.info: dict[str, Any] = expect_shallow(expect(fields["info"], dict), MAX_DEPTH + 1)
+            self.data = {name: expect_count(size) for name, size in fields["data"].items()}
+            self.blobs = _sizes_and_digests(fields["blobs"])
+            self.views = _sizes_and_digests(fields["views"])
+            self.items = {name: Pointer.from_json(item) for name, item in fields["items"].items()}
+            for name in (*self.data, *self.blobs, *self.views, *self.items):
+                if not is_key(name) or name == names.MARKER:
+                    raise ValueError(f"it names {name!r}, which is not a file of the checkpoint")
+            if any(pointer.is_item or not i.is_item or "/" in n for n, i in self.items.items()):
+                raise ValueError("items cannot nest")
+
+    @property
+    def sizes(self) -> dict[str, int]:
+        """Every file that this record owns, itself included, but not those of its items."""
+        views = {name: size for name, (size, _) in self.views.items()}
+        blobs = {name: size for name, (size, _) in self.blobs.items()}
+        own = self.pointer.header_bytes + self.pointer.body_bytes + sum(views.values())
+        return {**self.data, **blobs, **views, self.pointer.record_name: own}
+
+    def family(self) -> Iterator[tuple[str, Record]]:
+        """This record and those of its items, each with the prefix of its names."""
+        yield "", self
+        for name, pointer in self.items.items():
+            yield f"{name}/", Record(self.folder / name, pointer)
+
+    def family_sizes(self) -> dict[str, int]:
+        return {
+            prefix + name: size
+            for prefix, record in self.family()
+            for name, size in record.sizes.items()
+        }
+
+    def read_views(self) -> dict[str, bytes]:
+        """The copies kept in the record, if writing them back stays inside the checkpoint."""
+        if isinstance(self.folder.location, os.PathLike):
+            root = os.path.realpath(self.folder.location)
+            for parent in {*map(dirname, self.views), *self.items} - {""}:
+                if os.path.realpath(path := os.path.join(root, parent)) != path:
+                    raise CorruptCheckpointError(
+                        f"{self.folder / parent} is behind a symlink, so nothing is restored there"
+                    )
+        return self.check_views()
+
+    def check_views(self) -> dict[str, bytes]:
+        """Reads the copies, and raises if one is damaged."""
+        start = self.pointer.header_bytes + self.pointer.body_bytes
+        stored = self._read(start, sum(size for size, _ in self.views.values()))
+        views, offset = {}, 0
+        for name, (size, sha256) in self.views.items():
+            views[name] = self._checked(stored[offset : offset + size], sha256)
+            offset += size
+        return views
+
+    def _read(self, offset: int, length: int) -> bytes:
+        try:
+            return self.folder.read(self.pointer.record_name, offset, length)
+        except NotFoundError as error:
+            raise self._damage("is missing") from error
+        except OutOfRangeError as error:
+            raise self._damage("is truncated") from error
+
+    def _checked(self, data: bytes, sha256: str) -> bytes:
+        if digest(data) != sha256:
+            raise self._damage("is damaged: its checksum is wrong")
+        return data
+
+    def _damage(self, fault: str) -> CorruptCheckpointError:
+        return CorruptCheckpointError(
+            f"{self.path} {fault}, or the {names.MARKER} that points to it is another checkpoint's"
+        )
+
+
+def _sizes_and_digests(table: dict[str, Any]) -> dict[str, tuple[int, str]]:
+    return {name: (expect_count(size), expect(sha, str)) for name, (size, sha) in table.items()}

@@ -1,0 +1,134 @@
+"""What a folder holds, as far as committing is concerned."""
+
+import enum
+from collections.abc import Collection
+from dataclasses import dataclass
+
+from ckptfs._commit import foreign, names
+from ckptfs._commit.record import SIGNATURES, Pointer, Record
+from ckptfs._storage.folder import Folder
+from ckptfs._storage.location import commits_by_rename
+from ckptfs.errors import (
+    CheckpointError,
+    CorruptCheckpointError,
+    InvalidArgumentError,
+    InvalidKeyError,
+    PermissionDeniedError,
+)
+
+
+class State(enum.Enum):
+    ABSENT = "absent"
+    COMMITTED = "committed"
+    UNMARKED = "unmarked"
+    """Orbax's, on marker storage, with no marker: an old checkpoint or an unfinished one."""
+    UNFINISHED = "unfinished"
+    """A save or a deletion that is under way, or was cut short."""
+    DAMAGED = "damaged"
+    """Committed, but the marker is unreadable or from a later format."""
+    OTHER = "other"
+
+
+@dataclass(frozen=True)
+class Status:
+    state: State
+    marker: bytes | None = None
+    pointer: Pointer | None = None
+    """Set exactly for a committed checkpoint that ckptfs wrote."""
+    children: Collection[str] = ()
+    """Filled only where the marker alone did not decide."""
+    error: CheckpointError | None = None
+    """Why it is damaged."""
+
+
+def inspect(folder: Folder) -> Status:
+    """Classifies a folder. For a committed ckptfs checkpoint that takes one read."""
+    if names.is_temporary(folder.name):
+        children = foreign.visible(folder)
+        return Status(State.UNFINISHED if children else State.ABSENT, children=children)
+    marker = folder.read_if_present(names.MARKER)
+    try:
+        if marker and (pointer := Pointer.decode(marker, folder / names.MARKER)):
+            return Status(State.COMMITTED, marker, pointer)
+    except CheckpointError as error:
+        return Status(State.DAMAGED, marker, error=error)
+    children = foreign.visible(folder)
+    state = (_without_marker if marker is None else _with_other_marker)(folder, children)
+    if state is not State.ABSENT and folder.read_if_present(names.MARKER) != marker:
+        return inspect(folder)  # A commit or a deletion came between the two looks.
+    damage = None
+    if state is State.DAMAGED:
+        damage = CorruptCheckpointError(
+            f"{folder / names.MARKER} is damaged: it no longer points to the checkpoint's record"
+        )
+    return Status(state, marker, children=children, error=damage)
+
+
+def _with_other_marker(folder: Folder, children: Collection[str]) -> State:
+    if names.V1_DELETION in children:
+        return State.UNFINISHED
+    if _has_our_metadata(folder, children):
+        return State.DAMAGED
+    if foreign.is_checkpoint(folder, children):
+        return State.COMMITTED
+    return State.DAMAGED if names.attempts_with(names.RECORD, children) else State.OTHER
+
+
+def _without_marker(folder: Folder, children: Collection[str]) -> State:
+    if set(children) <= {names.LOCK}:  # A locker that came too late may leave that.
+        return State.ABSENT
+    if (
+        names.V1_DELETION in children
+        or names.attempts_with(names.PENDING, children)
+        or _has_our_metadata(folder, children)
+    ):
+        return State.UNFINISHED
+    if foreign.is_checkpoint(folder, children):
+        return State.COMMITTED if commits_by_rename(folder.location) else State.UNMARKED
+    if any(map(names.is_data, children)):  # The inside of a checkpoint, not the top of one.
+        return State.OTHER
+    if any(map(names.attempt_of, children)) or _holds_only_orphaned_data(folder, children):
+        return State.UNFINISHED
+    return State.OTHER
+
+
+def _has_our_metadata(folder: Folder, children: Collection[str]) -> bool:
+    return any(
+        name in children and foreign.peek(folder, name, len(signature)) == signature
+        for name, signature in SIGNATURES.items()
+    )
+
+
+def _holds_only_orphaned_data(folder: Folder, children: Collection[str], depth: int = 2) -> bool:
+    """Recognises what a writer went on writing after its claim was collected."""
+    return all(
+        depth > 0
+        and _holds_only_orphaned_data(
+            folder / name[:-1], (folder / name[:-1]).children(), depth - 1
+        )
+        if name.endswith("/")
+        else names.attempt_of(name) and not name.endswith((names.CLAIM, names.PENDING))
+        # Files first, since one of them usually decides without a further listing.
+        for name in sorted(children, key=lambda name: name.endswith("/"))
+    )
+
+
+def owning_step(folder: Folder) -> Status | None:
+    """The status of the committed ckptfs checkpoint that this folder is an item of, if any."""
+    if not folder.location.key:
+        return None
+    try:
+        marker = folder.parent.read_if_present(names.MARKER)
+    except (PermissionDeniedError, InvalidKeyError):
+        return None  # Access may well end at the checkpoint itself.
+    pointer = Pointer.decode(marker or b"", folder.parent / names.MARKER)
+    if pointer and f"{folder.name}/{names.MARKER}" in Record(folder.parent, pointer).views:
+        return Status(State.COMMITTED, marker, pointer)
+    return None
+
+
+def refuse_item(folder: Folder, status: Status, verb: str) -> None:
+    if status.pointer and status.pointer.is_item and owning_step(folder):
+        raise InvalidArgumentError(
+            f"cannot {verb} {folder}: it is one item of {folder.parent}, which changes as a whole"
+        )

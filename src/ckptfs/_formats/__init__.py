@@ -1,0 +1,1 @@
+"""The stored formats, behind the interface in `base`. Uses numpy, never jax."""

@@ -1,0 +1,161 @@
+"""The files by which Orbax reads a checkpoint that ckptfs wrote."""
+
+import base64
+import functools
+import json
+import struct
+import time
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from fastcrc.crc32 import iscsi as crc32c
+
+from ckptfs._commit import names
+from ckptfs._commit.record import FORMAT_VERSION, Draft
+from ckptfs._formats.native.naming import orbax_name
+from ckptfs._formats.native.plan import TreePlan
+from ckptfs._formats.native.tree_json import is_unicode
+from ckptfs._model.documents import to_json
+from ckptfs._model.tree import ArrayLeaf, Fields, Positions, children
+from ckptfs._model.zarr_metadata import ZARR3_NAME, ArrayMetadata
+from ckptfs._storage.keys import join
+
+METRICS_ITEM = "metrics"
+ITEM_MARKER_TEXT = b"This item is complete."
+
+_HANDLERS = "orbax.checkpoint._src.handlers."
+_TREE_HANDLER = _HANDLERS + "standard_checkpoint_handler.StandardCheckpointHandler"
+_JSON_HANDLER = _HANDLERS + "json_checkpoint_handler.JsonCheckpointHandler"
+_EMPTY = {
+    type(None): "None",
+    Fields: "None",
+    Positions: "None",
+    dict: "Dict",
+    list: "List",
+    tuple: "Tuple",
+}
+_ONLY_OURS = "ckptfs.only"  # Orbax refuses a type that it does not know.
+
+
+def tree_views(plan: TreePlan) -> tuple[dict[str, bytes], dict[str, bytes]]:
+    """Returns the JSON files, and the small zarr values (metadata and scalars) by key."""
+    zarr_values: dict[str, bytes] = {}
+    shardings: dict[str, str] = {}
+    strings: dict[str, Any] = {}
+    prng_keys = []
+    described = []
+    for (path, value, name), keys in zip(plan.entries, _key_metadata(plan.root), strict=True):
+        kind = _ONLY_OURS
+        if type(value) is ArrayLeaf:
+            metadata, sharding = value.type.metadata, value.type.sharding
+            zarr_values[join(name, ZARR3_NAME)] = metadata.zarr_json
+            if value.type.is_jax and sharding:
+                kind = "jax.Array"
+                shardings[base64.urlsafe_b64encode(name.encode()).decode()] = sharding
+            elif not value.type.key_impl:
+                kind = "np.ndarray"
+            if value.type.key_impl:
+                prng_keys.append(_array_metadata(value))
+        elif type(value) in _EMPTY:
+            kind = _EMPTY[type(value)]
+        elif isinstance(value, str):
+            kind = "string" if _add_string(strings, name, value) else kind
+        elif (scalar := _as_scalar(value)) is not None:
+            kind = "scalar"
+            zarr_values[join(name, ZARR3_NAME)] = _scalar_metadata(scalar.dtype).zarr_json
+            zarr_values[join(name, "c")] = scalar.tobytes() + struct.pack(
+                "<I", crc32c(scalar.tobytes())
+            )
+        kind = kind if name == orbax_name(path) else _ONLY_OURS
+        title = _quoted(repr(tuple(map(str, path))))
+        described.append(f'{title}:{{"key_metadata":[{keys}],"value_metadata":{_value(kind)}}}')
+
+    flags = {
+        "ckptfs": FORMAT_VERSION,
+        "use_ocdbt": plan.layout == "ocdbt",
+        "use_zarr3": True,
+        "store_array_data_equal_to_fill_value": True,
+    }
+    tree = f',"tree_metadata":{{{",".join(described)}}}}}'
+    views = {names.TREE_METADATA: to_json(flags)[:-1] + tree.encode()}
+    if shardings:
+        views[names.SHARDINGS] = to_json(shardings)
+    if strings:
+        views[names.STRINGS] = to_json(strings)
+    if prng_keys:
+        views[f"{names.ARRAY_METADATA}/process_0"] = to_json({"array_metadatas": prng_keys})
+    return views, zarr_values
+
+
+def checkpoint_views(draft: Draft, json_items: Mapping[str, Any]) -> dict[str, bytes]:
+    """The files at the top of a checkpoint, and those of its JSON items."""
+    views = {}
+    for name, value in json_items.items():
+        views[f"{name}/{'metrics' if name == METRICS_ITEM else 'metadata'}"] = to_json(value)
+        views[f"{name}/{names.MARKER}"] = ITEM_MARKER_TEXT
+    handlers = dict.fromkeys(draft.items, _TREE_HANDLER) | dict.fromkeys(json_items, _JSON_HANDLER)
+    metadata, now = draft.info.get("metadata"), time.time_ns()
+    views[names.CHECKPOINT_METADATA] = to_json(
+        {
+            "performance_metrics": {"ckptfs": FORMAT_VERSION},
+            "item_handlers": handlers or _TREE_HANDLER,
+            "metrics": {},
+            "init_timestamp_nsecs": now,
+            "commit_timestamp_nsecs": now,
+            "custom_metadata": metadata if isinstance(metadata, dict) else {},
+        }
+    )
+    return views
+
+
+_quoted = json.JSONEncoder().encode
+
+
+def _key_metadata(node: Any, above: str = "") -> list[str]:
+    """For each entry, its keys as JSON. Built as text, since it is much of a small leaf's cost."""
+    below = children(node)
+    if below is None or not node:
+        return [above[:-1]]
+    key_type = 1 if isinstance(node, list | tuple | Positions) else 2
+    return [
+        keys
+        for key, child in below
+        for keys in _key_metadata(
+            child, f'{above}{{"key":{_quoted(str(key))},"key_type":{key_type}}},'
+        )
+    ]
+
+
+@functools.cache
+def _value(kind: str) -> str:
+    return to_json({"value_type": kind, "skip_deserialize": kind in _EMPTY.values()}).decode()
+
+
+@functools.cache
+def _scalar_metadata(dtype: np.dtype[Any]) -> ArrayMetadata:
+    return ArrayMetadata((), dtype.name, ())
+
+
+def _as_scalar(value: Any) -> np.ndarray[Any, Any] | None:
+    if isinstance(value, bytes) or (type(value) is int and not -(2**63) <= value < 2**63):
+        return None
+    return np.asarray(value)
+
+
+def _add_string(strings: dict[str, Any], name: str, value: str) -> bool:
+    """Files a string where Orbax looks: at its name, read as an unescaped JSON pointer."""
+    if "~" in name or "\0" in value or not is_unicode(value):
+        return False
+    *folders, last = name.split("/")
+    for folder in folders:
+        strings = strings.setdefault(folder, {})
+        if not isinstance(strings, dict):
+            return False
+    return strings.setdefault(last, value) is value
+
+
+def _array_metadata(leaf: ArrayLeaf) -> dict[str, Any]:
+    chunks = leaf.type.metadata.chunks
+    fields = {"param_name": leaf.name, "write_shape": chunks, "chunk_shape": chunks}
+    return {"array_metadata": {**fields, "ext_metadata": {"random_key_impl": leaf.type.key_impl}}}

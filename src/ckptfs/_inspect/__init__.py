@@ -1,0 +1,1 @@
+"""Text, statistics, and adapters for treescope, zarr-python and TensorStore."""

@@ -1,0 +1,1 @@
+"""Runs: their steps, schedules, retention and preemption."""

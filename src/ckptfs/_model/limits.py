@@ -1,0 +1,52 @@
+"""Bounds on what a checkpoint may ask of its reader, all far above real use.
+
+docs/format.md lists them.
+"""
+
+from ckptfs._model import documents
+
+MAX_DEPTH = documents.MAX_DEPTH
+MAX_RANK = 32
+MAX_ARRAY_BYTES = 1 << 50
+MAX_CHUNKS_PER_ARRAY = 1 << 24
+MAX_COLLIDING_KEYS = 1024
+"""Keys of one dict that have the hash of another. Each one slows every later insertion."""
+
+# Edge chunks may pad an array to this much, plus a multiple of its own size.
+PADDING_ALLOWANCE_BYTES = 256 << 20
+PADDING_EXPANSION = 64
+
+# For codecs off the fast path, whose chunks are decoded whole.
+MAX_FOREIGN_CHUNK_BYTES = 1 << 32
+MAX_CODECS = 16
+MAX_INNER_CHUNKS = 1 << 20
+
+# For Orbax's trees, whose metadata can declare work that no stored byte pays for.
+MAX_UNLISTED_CHUNKS = 1 << 24
+MAX_UNLISTED_SMALL_CHUNKS = 1 << 20
+SMALL_CHUNK_BYTES = 64 << 10
+MAX_LEAVES_PER_NAME = 16
+MAX_NAME_LENGTH = 4096
+
+# An index, or a tree's paths spelled out, may take this much, plus a multiple of the stored size.
+ALLOWANCE_BYTES = 256 << 20
+EXPANSION = 1000
+BYTES_PER_INDEX_ENTRY = 256
+INDEX_BYTES_PER_LEAF = 4096
+"""Allowed on top, since the entries of alike leaves compress to under a byte each."""
+
+
+class Allowance:
+    """Caps what a document expands to by its stored size, which defeats every kind of bomb."""
+
+    def __init__(self, stored_bytes: int = 0) -> None:
+        self.left = ALLOWANCE_BYTES
+        self.earn(stored_bytes)
+
+    def earn(self, stored_bytes: int) -> None:
+        self.left += stored_bytes * EXPANSION
+
+    def spend(self, nbytes: int) -> None:
+        self.left -= nbytes
+        if self.left < 0:
+            raise ValueError("it expands far more than that of any real checkpoint")

@@ -1,0 +1,1 @@
+"""From stored arrays to values: match them with a target, fill buffers, or only verify."""

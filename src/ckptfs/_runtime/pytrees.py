@@ -1,0 +1,74 @@
+"""Taking any pytree node apart, one level at a time."""
+
+import enum
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ckptfs._model.tree import Fields, Positions
+
+VALUE_TYPES: tuple[type, ...] = (bool, int, float, complex, str, bytes)
+
+
+class Node(NamedTuple):
+    kind: type
+    """The container that stands for it in a stored tree."""
+    keys: list[Any]
+    children: list[Any]
+    rebuild: Callable[[list[Any]], Any]
+
+
+def take_apart(node: Any) -> Node | None:
+    """Returns None for a leaf. Unlike in JAX, None is one."""
+    kind = type(node)
+    if kind in (dict, Fields, Positions):
+        keys = list(node)
+        return Node(kind, keys, list(node.values()), lambda new: dict(zip(keys, new, strict=True)))
+    if kind in (list, tuple):
+        return Node(kind, list(range(len(node))), list(node), kind)
+    if node is None or kind in VALUE_TYPES or isinstance(node, np.ndarray | np.generic):
+        return None
+    return _take_apart_registered(node) if kind not in _leaf_types else None
+
+
+# Remembered so that the usual leaves cost no call into JAX. Other classes may yet be registered.
+_leaf_types: set[type] = set()
+
+
+def _take_apart_registered(node: Any) -> Node | None:
+    import jax
+
+    definition: Any
+    pairs, definition = jax.tree_util.tree_flatten_with_path(node, lambda child: child is not node)
+    if pairs and not pairs[0][0]:
+        if isinstance(node, jax.Array | jax.ShapeDtypeStruct):
+            _leaf_types.add(type(node))
+        return None
+    entries = [path[0] for path, _ in pairs]
+    numbered = jax.tree_util.SequenceKey | jax.tree_util.FlattenedIndexKey
+    kind = Positions if entries and isinstance(entries[0], numbered) else Fields
+    if not entries and hasattr(node, "keys"):
+        return Node(dict, [], [], definition.unflatten)
+    return Node(kind, list(map(key_of, entries)), [c for _, c in pairs], definition.unflatten)
+
+
+def key_of(entry: Any) -> Any:
+    return next(
+        (getattr(entry, a) for a in ("key", "name", "idx") if hasattr(entry, a)), str(entry)
+    )
+
+
+def plain_key(key: Any) -> Any:
+    """A key as a built-in value. Raises `TypeError` if it has none."""
+    if key is None or type(key) in VALUE_TYPES:
+        return key
+    if isinstance(key, tuple):
+        return tuple(map(plain_key, key))
+    if isinstance(key, np.generic) and type(key.item()) in VALUE_TYPES:
+        return key.item()
+    if isinstance(key, enum.Enum) and isinstance(key, VALUE_TYPES):
+        return plain_key(key.value)
+    if isinstance(key, str):
+        return str.__str__(key)
+    raise TypeError(f"a key of type {type(key).__name__}")

@@ -1,0 +1,175 @@
+"""What a backend implements."""
+
+from __future__ import annotations
+
+import abc
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, ClassVar, TypeAlias
+
+from ckptfs.errors import InvalidArgumentError, NotFoundError, StorageError, UnsupportedError
+
+if TYPE_CHECKING:
+    from ckptfs._storage.location import Location
+    from ckptfs._storage.url import Url
+
+Buffer: TypeAlias = bytes | bytearray | memoryview
+
+
+class Parts:
+    """The bytes of one object: a single-use iterable of flat buffers, any of which may be empty.
+
+        storage.write("greeting", Parts([b"hello ", b"world"]))
+
+    A buffer is valid only until the next one is asked for. `nbytes` is their total, or None when
+    that is not known in advance.
+    """
+
+    def __init__(self, buffers: Iterable[Buffer], nbytes: int | None = None) -> None:
+        if isinstance(buffers, bytes | bytearray | memoryview):
+            buffers = [buffers]
+        if nbytes is None and isinstance(buffers, list | tuple):
+            nbytes = sum(memoryview(buffer).nbytes for buffer in buffers)
+        self.nbytes = nbytes
+        self._buffers: Iterable[Buffer] | None = buffers
+
+    def __iter__(self) -> Iterator[Buffer]:
+        buffers, self._buffers = self._buffers, None
+        if buffers is None:
+            raise InvalidArgumentError("Parts can be iterated only once")
+        return iter(buffers)
+
+
+@dataclass(frozen=True)
+class Entry:
+    """One listed object: its full key, its size, and optionally its time in Unix seconds."""
+
+    key: str
+    size: int
+    modified: float | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Capabilities:
+    """What a backend promises beyond the basic contract. Claim only what always holds."""
+
+    atomic_rename: bool = False
+    """`rename_tree` is all-or-nothing and never replaces."""
+    exclusive_create: bool = False
+    """`write(if_absent=True)` has exactly one winner."""
+    shared: bool = False
+    """Other processes see the same objects."""
+    durable: bool = False
+    """A write that returned survives power loss."""
+    read_only: bool = False
+    listable: bool = True
+    streaming_writes: bool = False
+    """`write` does not hold the whole object; otherwise the core keeps objects small."""
+    max_object_bytes: int | None = None
+    concurrency: int | None = None
+    """Useful calls in flight; None lets the core choose."""
+
+
+class Storage(abc.ABC):
+    """A flat map from keys to byte strings. Implement the five abstract methods.
+
+    Methods are synchronous and may be called from many threads. Keys arrive checked: relative,
+    `/`-separated, with no empty, `.` or `..` segment. Never normalise or decode one, or read it
+    as a pattern. There are no directories. Raise `TransientError` for a failure worth retrying,
+    and never report a denial or a time-out as `NotFoundError`.
+    """
+
+    capabilities: Capabilities = Capabilities()
+
+    url_options: ClassVar[Mapping[str, str] | None] = None
+    """Each option of `from_url`, with a line about it. If set, the core rejects any other."""
+
+    @abc.abstractmethod
+    def read(self, key: str, offset: int = 0, length: int | None = None) -> Buffer:
+        """Returns exactly `length` bytes from `offset`, or all the rest if `length` is None.
+
+        Raises `NotFoundError` for a missing key and `OutOfRangeError` for a range past the end.
+        """
+
+    @abc.abstractmethod
+    def write(self, key: str, parts: Parts, *, if_absent: bool = False) -> None:
+        """Stores the parts as one object, which appears whole or not at all.
+
+        If `parts` raises, the old value stays. Use each part before asking for the next, and keep
+        none. With `if_absent`, raise `AlreadyExistsError` if the key exists, or
+        `UnsupportedError` if the backend lacks `exclusive_create`.
+        """
+
+    @abc.abstractmethod
+    def size(self, key: str) -> int:
+        """Returns the object's length in bytes, or raises `NotFoundError`."""
+
+    @abc.abstractmethod
+    def list_objects(self, prefix: str = "") -> Iterable[Entry]:
+        """Lists every object below `prefix`, at any depth and in any order.
+
+        The prefix matches whole segments: `step_1` covers neither `step_10/a` nor `step_1` itself.
+        """
+
+    @abc.abstractmethod
+    def delete(self, key: str) -> None:
+        """Removes one object. A missing key is no error."""
+
+    def read_into(self, key: str, buffers: Sequence[memoryview], offset: int = 0) -> None:
+        """Fills each buffer in turn with the bytes from `offset` on. Fails as `read` does."""
+        wanted = sum(buffer.nbytes for buffer in buffers)
+        data = memoryview(self.read(key, offset, wanted))
+        if data.nbytes != wanted:
+            raise StorageError(f"read of {key!r} gave {data.nbytes} bytes instead of {wanted}")
+        start = 0
+        for buffer in buffers:
+            if buffer.nbytes:
+                buffer.cast("B")[:] = data.cast("B")[start : start + buffer.nbytes]
+                start += buffer.nbytes
+
+    def children(self, prefix: str = "") -> Iterable[str]:
+        """Lists the names one level below `prefix`; one with keys below it ends in `/`."""
+        skip = len(prefix) + 1 if prefix else 0
+        splits = (entry.key[skip:].partition("/") for entry in self.list_objects(prefix))
+        return {name + slash for name, slash, _ in splits}
+
+    def exists(self, key: str) -> bool:
+        """Tells whether an object has exactly this key."""
+        try:
+            self.size(key)
+        except NotFoundError:
+            return False
+        return True
+
+    def delete_tree(self, prefix: str) -> None:
+        """Removes every object that `list_objects(prefix)` shows. Need not be atomic."""
+        for entry in list(self.list_objects(prefix)):
+            self.delete(entry.key)
+
+    def rename_tree(self, source: str, destination: str) -> None:
+        """Moves all objects below `source` at once. Needed only with `atomic_rename`.
+
+        Raises `AlreadyExistsError` if there are objects below `destination`, and `NotFoundError`
+        if there are none below `source`.
+        """
+        raise UnsupportedError(f"{type(self).__name__} cannot rename")
+
+    def local_path(self, key: str) -> str | None:
+        """Returns the key's path on this machine, if it has one. Makes locations `os.PathLike`."""
+        return None
+
+    def sweep(self, prefix: str, older_than: float) -> None:  # noqa: B027
+        """Drops the backend's own staging below `prefix` that is idle for `older_than` seconds."""
+
+    def close(self) -> None:  # noqa: B027
+        """Releases connections. Called by whoever made the storage."""
+
+    @classmethod
+    def from_url(cls, url: Url) -> Location:
+        """Opens the place that a URL names, usually as `cls(...) / key`."""
+        raise UnsupportedError(f"{cls.__name__} has no from_url, so URLs cannot open it")
+
+    def __truediv__(self, key: str) -> Location:
+        from ckptfs._storage.location import Location
+
+        return Location(self) / key

@@ -1,0 +1,204 @@
+"""The one door from the core to a backend: key checks, retries and error context."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
+from typing import Any, TypeVar
+
+from ckptfs._storage import keys
+from ckptfs._storage.base import Buffer, Capabilities, Entry, Parts, Storage
+from ckptfs._storage.location import Location, commits_by_rename
+from ckptfs._storage.retry import retry
+from ckptfs._storage.threads import parallel_map
+from ckptfs.errors import (
+    AlreadyExistsError,
+    CkptfsError,
+    NotFoundError,
+    OutOfRangeError,
+    PermissionDeniedError,
+    StorageError,
+    UnsupportedError,
+)
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+_DEFAULT_CONCURRENCY = 16
+_LONGEST_RENAMED_NAME = 200  # Leaves room for a suffix in a file name of 255 bytes.
+
+
+class Folder:
+    """The objects below a location, by relative name."""
+
+    def __init__(self, location: Location, retry_seconds: float | None = None) -> None:
+        self.location = location
+        self._retry_seconds = retry_seconds
+
+    def __truediv__(self, name: str) -> Folder:
+        return Folder(self.location / name, self._retry_seconds)
+
+    def __str__(self) -> str:
+        return str(self.location)
+
+    @property
+    def name(self) -> str:
+        return self.location.name
+
+    @property
+    def parent(self) -> Folder:
+        return Folder(self.location.parent, self._retry_seconds)
+
+    @property
+    def capabilities(self) -> Capabilities:
+        return self.location.storage.capabilities
+
+    @property
+    def workers(self) -> int:
+        return max(1, self.capabilities.concurrency or _DEFAULT_CONCURRENCY)
+
+    @property
+    def reads_files_in_place(self) -> bool:
+        """Whether `read_into` goes from a local file to the buffers with no copy in between."""
+        is_native = type(self.location.storage).read_into is not Storage.read_into
+        return is_native and isinstance(self.location, os.PathLike)
+
+    def with_retries(self, seconds: float) -> Folder:
+        return Folder(self.location, seconds)
+
+    def map(self, function: Callable[[T], R], items: Iterable[T]) -> list[R]:
+        """Maps with as many threads as suit this storage."""
+        return parallel_map(function, items, self.workers)
+
+    def together(self, *calls: Callable[[], Any]) -> list[Any]:
+        """Makes independent calls at once, to save round trips."""
+        return self.map(lambda call: call(), calls)
+
+    def read(self, name: str, offset: int = 0, length: int | None = None) -> bytes:
+        key = self._key(name)
+        return bytes(self._call(name, lambda storage: storage.read(key, offset, length)))
+
+    def read_if_present(self, name: str) -> bytes | None:
+        try:
+            return self.read(name)
+        except NotFoundError:
+            return None
+
+    def read_into(self, name: str, buffers: Sequence[memoryview], offset: int) -> None:
+        key = self._key(name)
+        self._call(name, lambda storage: storage.read_into(key, buffers, offset))
+
+    def write(
+        self, name: str, content: Buffer | Callable[[], Parts], *, if_absent: bool = False
+    ) -> None:
+        """Writes bytes, or the parts that `content` makes afresh for each try."""
+        key = self._key(name)
+        limit = self.capabilities.max_object_bytes
+
+        def write(storage: Storage) -> None:
+            parts = content() if callable(content) else Parts([content])
+            if limit is not None and (parts.nbytes or 0) > limit:
+                raise UnsupportedError(f"{parts.nbytes} bytes exceed max_object_bytes={limit}")
+            storage.write(key, parts, if_absent=if_absent)
+
+        self._call(name, write)
+
+    def create(self, name: str, content: Callable[[], Parts]) -> None:
+        """Writes without replacing, where the storage can. The same bytes already there will do."""
+        try:
+            self.write(name, content, if_absent=self.capabilities.exclusive_create)
+        except AlreadyExistsError:
+            offset = 0
+            for part in content():
+                try:
+                    same = self.read(name, offset, len(part)) == bytes(part)
+                except (NotFoundError, OutOfRangeError):
+                    same = False
+                if not same:
+                    raise AlreadyExistsError(f"{self / name}: another save wrote it") from None
+                offset += len(part)
+
+    def size(self, name: str) -> int:
+        key = self._key(name)
+        return self._call(name, lambda storage: storage.size(key))
+
+    def exists(self, name: str) -> bool:
+        key = self._key(name)
+        return self._call(name, lambda storage: storage.exists(key))
+
+    def is_file(self) -> bool:
+        try:
+            return bool(self.name) and self.parent.exists(self.name)
+        except PermissionDeniedError:
+            return False  # Access may be granted only below the folder.
+
+    def can_be_renamed(self) -> bool:
+        """Tells whether this folder commits, and is deleted, by renaming it."""
+        is_mount = isinstance(self.location, os.PathLike) and os.path.ismount(self.location)
+        has_room = 0 < len(self.name.encode(errors="replace")) <= _LONGEST_RENAMED_NAME
+        return commits_by_rename(self.location) and has_room and not is_mount
+
+    def exists_on_disk(self) -> bool:
+        """Sees even an empty local directory, which the storage contract hides."""
+        return isinstance(self.location, os.PathLike) and os.path.lexists(self.location)
+
+    def entries(self) -> dict[str, Entry]:
+        """Every object below, by relative name. A name that leads elsewhere is an error."""
+        prefix = self.location.key
+        start = f"{prefix}/" if prefix else ""
+        found = {}
+        for entry in self._call("", lambda storage: list(storage.list_objects(prefix))):
+            if entry.key.endswith("/") and entry.size == 0:
+                continue  # A folder placeholder, as cloud consoles make.
+            name = entry.key.removeprefix(start)
+            if not entry.key.startswith(start) or not keys.is_key(name):
+                raise StorageError(f"{self}: the listing holds {entry.key!r}, which is outside it")
+            found[name] = replace(entry, key=name)
+        return found
+
+    def children(self) -> set[str]:
+        names = self._call("", lambda storage: list(storage.children(self.location.key)))
+        return {name for name in names if keys.is_key(name.removesuffix("/"))}
+
+    def delete(self, *names: str) -> None:
+        def delete(name: str) -> None:
+            key = self._key(name)
+            self._call(name, lambda storage: storage.delete(key))
+
+        self.map(delete, names)
+
+    def delete_tree(self) -> None:
+        self._call("", lambda storage: storage.delete_tree(self.location.key))
+
+    def rename_to(self, destination: Folder) -> None:
+        source, target = self.location.key, destination.location.key
+        self._call("", lambda storage: storage.rename_tree(source, target))
+
+    def sweep(self, older_than: float) -> None:
+        self._call("", lambda storage: storage.sweep(self.location.key, older_than))
+
+    def require_writable(self) -> None:
+        if self.capabilities.read_only:
+            raise UnsupportedError(f"{self} is read-only")
+        if not self.capabilities.listable:
+            raise UnsupportedError(f"{self} cannot be listed, so it cannot be changed safely")
+
+    def _key(self, name: str) -> str:
+        return keys.join(self.location.key, keys.check_key(name))
+
+    def _call(self, name: str, call: Callable[[Storage], T]) -> T:
+        storage = self.location.storage
+        try:
+            return retry(lambda: call(storage), self._retry_seconds)
+        except StorageError as error:
+            place = str(self.location / name)
+            if place not in str(error) and error.errno is None:
+                error.args = (f"{place}: {error}",)
+            raise
+        except (CkptfsError, MemoryError):
+            raise
+        except Exception as error:
+            # A backend's own exception says nothing sure, so it never counts as "not found".
+            place = str(self.location / name)
+            raise StorageError(f"{place}: {type(error).__name__}: {error}") from error

@@ -1,0 +1,119 @@
+"""Saves that go on while the caller does."""
+
+from __future__ import annotations
+
+import atexit
+import concurrent.futures
+import logging
+import os
+import threading
+import traceback
+from collections.abc import Callable, Generator
+from typing import Any
+
+from ckptfs._storage.location import Location
+from ckptfs._storage.threads import start_thread
+
+_log = logging.getLogger("ckptfs")
+
+_lock = threading.Lock()
+_running: list[PendingSave] = []
+_uncollected: dict[object, str] = {}
+
+
+class PendingSave:
+    """A save under way. Call `result()`, or `await` it.
+
+    A failure that nobody collects is logged when it happens, and again when the interpreter exits.
+    """
+
+    def __init__(self, location: Location, save: Callable[[], None]) -> None:
+        self.location = location
+        self._future: concurrent.futures.Future[None] = concurrent.futures.Future()
+        self._future.set_running_or_notify_cancel()  # So that a cancelled await cannot cancel it.
+        self._is_awaited = False
+        with _lock:
+            self._earlier = _running_at(location)
+            _running.append(self)
+        self._save: Callable[[], None] | None = save
+        # Not a daemon, so the interpreter waits for it before JAX shuts down.
+        is_exiting = not threading.main_thread().is_alive()
+        if is_exiting or start_thread(self._run, daemon=False) is None:
+            self._run()
+
+    def done(self) -> bool:
+        """Tells whether the save has ended, either way."""
+        return self._future.done()
+
+    def result(self, timeout: float | None = None) -> None:
+        """Waits for the commit, or raises what prevented it. May raise `TimeoutError`."""
+        self._is_awaited = True
+        try:
+            error = self._future.exception(timeout)
+        finally:
+            self._is_awaited = False
+        if error:
+            _uncollected.pop(self._future, None)
+            raise error
+
+    def __await__(self) -> Generator[Any, None, None]:
+        import asyncio
+
+        ended: concurrent.futures.Future[None] = concurrent.futures.Future()
+        ended.set_running_or_notify_cancel()
+        self._future.add_done_callback(lambda _: ended.set_result(None))
+        yield from asyncio.wrap_future(ended).__await__()
+        self.result()
+
+    def _join(self) -> None:
+        self._future.exception()
+
+    def _run(self) -> None:
+        save, self._save = self._save, None
+        failure = None
+        try:
+            while self._earlier:
+                self._earlier.pop()._join()
+            if save:
+                save()
+        except BaseException as error:
+            failure = error
+            _uncollected[self._future] = report = f"the save to {self.location} failed: {error}"
+            if not self._is_awaited:
+                _log.error("%s", report, exc_info=error)
+            traceback.clear_frames(error.__traceback__)  # They hold the arrays.
+        del save
+        with _lock:
+            _running.remove(self)
+        if failure:
+            self._future.set_exception(failure)
+        else:
+            self._future.set_result(None)
+
+
+def wait_for_saves(location: Location) -> None:
+    """Lets earlier background saves to this place end first."""
+    with _lock:
+        earlier = _running_at(location)
+    for pending in earlier:
+        pending._join()
+
+
+def _running_at(location: Location) -> list[PendingSave]:
+    return [pending for pending in _running if pending.location == location]
+
+
+@atexit.register
+def _report_uncollected() -> None:
+    for report in _uncollected.values():
+        _log.critical("NOT SAVED, and nobody called result(): %s", report)
+
+
+def _forget_parent() -> None:
+    global _lock
+    _lock = threading.Lock()
+    _running.clear()
+    _uncollected.clear()
+
+
+os.register_at_fork(after_in_child=_forget_parent)

@@ -1,1 +1,0 @@
-"""Zarr arrays, OCDBT and tree metadata over `Storage`. Uses numpy, never jax."""

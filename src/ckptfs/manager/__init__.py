@@ -1,1 +1,0 @@
-"""Runs: steps, retention, preemption, and what acts on many checkpoints at once."""
