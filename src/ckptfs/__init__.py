@@ -7,6 +7,7 @@ state = ckptfs.load("gs://bucket/run/100", state)
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from ckptfs import _moved
 from ckptfs._storage.base import Buffer, Capabilities, Entry, Parts, Storage
 from ckptfs._storage.location import Location, locate
 from ckptfs._storage.registry import register_backend
@@ -78,6 +79,8 @@ else:
     def __dir__() -> list[str]:
         return [*__all__, *_LAZY_MODULES]
 
+
+_moved.keep_old_pickles_loading()
 
 __version__ = "0.1.0"
 

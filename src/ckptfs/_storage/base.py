@@ -5,7 +5,7 @@ from __future__ import annotations
 import abc
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, ClassVar, TypeAlias
+from typing import TYPE_CHECKING, Any, ClassVar, TypeAlias
 
 from ckptfs.errors import InvalidArgumentError, NotFoundError, StorageError, UnsupportedError
 
@@ -84,6 +84,14 @@ class Storage(abc.ABC):
     url_options: ClassVar[Mapping[str, str] | None] = None
     """Each option of `from_url`, with a line about it. If set, the core rejects any other."""
 
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        # An inherited swap would get past a subclass's own `read` or `write`.
+        related = {"read", "write", "compare_and_swap"}
+        nearest = next(base for base in cls.__mro__ if not related.isdisjoint(vars(base)))
+        if "compare_and_swap" not in vars(nearest):
+            cls.compare_and_swap = Storage.compare_and_swap  # type: ignore[method-assign]
+
     @abc.abstractmethod
     def read(self, key: str, offset: int = 0, length: int | None = None) -> Buffer:
         """Returns exactly `length` bytes from `offset`, or all the rest if `length` is None.
@@ -153,6 +161,24 @@ class Storage(abc.ABC):
         if there are none below `source`.
         """
         raise UnsupportedError(f"{type(self).__name__} cannot rename")
+
+    def compare_and_swap(self, key: str, expected: bytes, data: bytes) -> bool:
+        """Replaces a small object only if it holds `expected`, and tells whether it did.
+
+        Of racing swaps from one value at most one succeeds, and a request that arrives late has
+        no effect once the object has changed. A missing key gives False. `UnsupportedError` means
+        that nothing was done, and that the caller should make do with `write`. A subclass that
+        overrides `read` or `write` does not inherit this method.
+        """
+        raise UnsupportedError(f"{type(self).__name__} cannot compare and swap")
+
+    def is_link(self, key: str) -> bool:
+        """Tells whether the key's last segment is a link, on a storage that has links.
+
+        There, `delete` and `delete_tree` of a link remove only the link, and a listing enters no
+        linked folder below its prefix.
+        """
+        return False
 
     def local_path(self, key: str) -> str | None:
         """Returns the key's path on this machine, if it has one. Makes locations `os.PathLike`."""
