@@ -119,6 +119,14 @@ class Folder:
                     raise AlreadyExistsError(f"{self / name}: another save wrote it") from None
                 offset += len(part)
 
+    def compare_and_swap(self, name: str, expected: bytes, data: bytes) -> bool:
+        key = self._key(name)
+        return self._call(name, lambda storage: storage.compare_and_swap(key, expected, data))
+
+    def is_link(self) -> bool:
+        key = self.location.key
+        return bool(key) and self._call("", lambda storage: storage.is_link(key))
+
     def size(self, name: str) -> int:
         key = self._key(name)
         return self._call(name, lambda storage: storage.size(key))
