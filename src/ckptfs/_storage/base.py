@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import abc
+import io
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar, TypeAlias
@@ -11,6 +12,7 @@ from ckptfs.errors import InvalidArgumentError, NotFoundError, StorageError, Uns
 
 if TYPE_CHECKING:
     from ckptfs._storage.location import Location
+    from ckptfs._storage.options import Option
     from ckptfs._storage.url import Url
 
 Buffer: TypeAlias = bytes | bytearray | memoryview
@@ -38,6 +40,39 @@ class Parts:
         if buffers is None:
             raise InvalidArgumentError("Parts can be iterated only once")
         return iter(buffers)
+
+    def join(self) -> bytes:
+        """Uses up the parts, and returns the whole object."""
+        # Not `b"".join`, which looks at the buffers only after the last has been asked for.
+        whole = io.BytesIO()
+        whole.writelines(self)
+        return whole.getvalue()
+
+    def chunks(self, size: int) -> Iterator[bytes]:
+        """Uses up the parts, and yields them regrouped as `size` bytes at a time.
+
+        Only the last chunk may be shorter, and an empty object has none. Chunks may be kept.
+        """
+        if size < 1:
+            raise InvalidArgumentError(f"a chunk's size must be positive, not {size}")
+        return _regrouped(iter(self), size)
+
+
+def _regrouped(buffers: Iterator[Buffer], size: int) -> Iterator[bytes]:
+    chunk = io.BytesIO()
+    for buffer in buffers:
+        if not memoryview(buffer).nbytes:
+            continue
+        # Released, since the producer may resize its buffer for the next part.
+        with memoryview(buffer).cast("B") as view:
+            start = 0
+            while start < view.nbytes:
+                start += chunk.write(view[start : start + size - chunk.tell()])
+                if chunk.tell() == size:
+                    yield chunk.getvalue()
+                    chunk = io.BytesIO()
+    if chunk.tell():
+        yield chunk.getvalue()
 
 
 @dataclass(frozen=True)
@@ -81,8 +116,8 @@ class Storage(abc.ABC):
 
     capabilities: Capabilities = Capabilities()
 
-    url_options: ClassVar[Mapping[str, str] | None] = None
-    """Each option of `from_url`, with a line about it. If set, the core rejects any other."""
+    url_options: ClassVar[Mapping[str, str | Option] | None] = None
+    """Each option of `from_url`, as an `Option` or a line of help. The core rejects others."""
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)

@@ -1,0 +1,139 @@
+"""Reading exactly a range of bytes.
+
+The contract wants the very bytes asked for, or `OutOfRangeError`. HTTP offers less: it cannot ask
+for an empty range, it cuts a long one short without a word, and a server may ignore the range and
+send everything. `DownloadingStorage` and `Download` make up the difference.
+"""
+
+import abc
+import contextlib
+import re
+from collections.abc import Callable, Mapping, Sequence
+
+from ckptfs._storage.base import Buffer, Storage
+from ckptfs.errors import OutOfRangeError, StorageError, TransientError
+
+_PIECE_BYTES = 256 << 10
+_ABSURD = 2**62  # Servers disagree about numbers near the end of 64 bits.
+
+
+def check_range(key: str, size: int, offset: int, length: int | None) -> int:
+    """Returns the length of a read that lies within `size` bytes, or raises `OutOfRangeError`."""
+    end = size if length is None else offset + length
+    if not 0 <= offset <= end <= size:
+        raise OutOfRangeError(f"{key!r} has {size} bytes, not {offset} to {end}")
+    return end - offset
+
+
+class Download:
+    """One read in progress. It keeps the part of a reply that lies in the range.
+
+    `offset` and `length` are as in `Storage.read`. `position` is where in the object the next
+    piece belongs: `offset` at first, and `received` counts the bytes kept.
+    """
+
+    def __init__(
+        self, offset: int, length: int | None, target: bytearray | Sequence[memoryview]
+    ) -> None:
+        """`target` is a bytearray to append to, or buffers of `length` bytes in all to fill."""
+        self.offset, self.length = offset, length
+        self.position = offset
+        self.received = 0
+        self._appended = target if isinstance(target, bytearray) else None
+        buffers = () if isinstance(target, bytearray) else target
+        self._unfilled = [buffer.cast("B") for buffer in reversed(buffers) if buffer.nbytes]
+
+    @property
+    def headers(self) -> dict[str, str]:
+        """The request's `Range` header, or nothing for a whole object."""
+        if self.length is None:
+            return {"Range": f"bytes={self.offset}-"} if self.offset else {}
+        return {"Range": f"bytes={self.offset}-{self.offset + self.length - 1}"}
+
+    def begin(self, headers: Mapping[str, str]) -> None:
+        """Sets `position` from a reply's headers. Without `Content-Range`, it starts at 0."""
+        span = next((v for name, v in headers.items() if name.lower() == "content-range"), "")
+        match = re.match(r"bytes (\d+)-", span)
+        self.position = int(match[1]) if match else 0
+
+    def feed(self, piece: Buffer) -> bool:
+        """Takes the next piece of the reply. Returns False once the reply runs past the range."""
+        view = memoryview(piece)
+        skip = self.offset + self.received - self.position
+        if skip < 0:
+            raise StorageError(f"the server sent bytes from {self.position}, not {self.offset}")
+        stop = None if self.length is None else skip + self.length - self.received
+        if self.received == self.length:
+            return not view.nbytes
+        wanted = view[skip:stop]
+        self.position += view.nbytes
+        self.received += wanted.nbytes
+        if self._appended is not None:
+            self._appended.extend(wanted)
+        while wanted.nbytes and self._unfilled:
+            count = min(self._unfilled[-1].nbytes, wanted.nbytes)
+            self._unfilled[-1][:count] = wanted[:count]
+            wanted = wanted[count:]
+            self._filled(count)
+        return stop is None or view.nbytes <= stop
+
+    def pull(self, readinto: Callable[[memoryview], int]) -> None:
+        """Takes the reply from a stream's `readinto`, straight into the buffers where it can."""
+        scratch = None
+        while self.received != self.length:
+            if self._unfilled and self.position == self.offset + self.received:
+                count = readinto(self._unfilled[-1])
+                self.position += count
+                self.received += count
+                self._filled(count)
+            else:
+                scratch = scratch or memoryview(bytearray(_PIECE_BYTES))
+                count = readinto(scratch)
+                self.feed(scratch[:count])
+            if not count:
+                return
+
+    def _filled(self, count: int) -> None:
+        if rest := self._unfilled.pop()[count:]:
+            self._unfilled.append(rest)
+
+
+class DownloadingStorage(Storage):
+    """A storage whose reads arrive piece by piece. Implement `download` in place of `read`.
+
+        def download(self, key, download):
+            with self._session.get(self._url(key), headers=download.headers, stream=True) as reply:
+                if not reply.ok:
+                    raise error_for_status(reply.status_code)
+                download.begin(reply.headers)
+                download.pull(reply.raw.readinto)
+
+    It is never asked for an empty range. If it delivers too little, `size` tells whether the range
+    was past the end or the read should be tried again.
+    """
+
+    @abc.abstractmethod
+    def download(self, key: str, download: Download) -> None:
+        """Passes one reply to `download`. A reply that breaks off must raise `TransientError`."""
+
+    def read(self, key: str, offset: int = 0, length: int | None = None) -> Buffer:
+        # Grown as bytes arrive, since the length may come from a damaged file.
+        data = bytearray()
+        _complete(self, key, Download(offset, length, data))
+        return data
+
+    def read_into(self, key: str, buffers: Sequence[memoryview], offset: int = 0) -> None:
+        _complete(self, key, Download(offset, sum(buffer.nbytes for buffer in buffers), buffers))
+
+
+def _complete(storage: DownloadingStorage, key: str, download: Download) -> None:
+    offset, length = download.offset, download.length
+    if 0 <= offset < _ABSURD and (length is None or 0 < length < _ABSURD):
+        with contextlib.suppress(OutOfRangeError):
+            storage.download(key, download)
+            if download.received == length or (
+                length is None and (download.received or not offset)
+            ):
+                return
+    if check_range(key, storage.size(key), offset, length):
+        raise TransientError(f"{key!r} changed while it was read")

@@ -1,0 +1,16 @@
+"""Types for `Option`."""
+
+import math
+
+from ckptfs.errors import InvalidUrlError
+
+
+def seconds(value: float | str) -> float:
+    """Reads a time-out: a positive, finite number, or its text."""
+    try:
+        number = float(value)
+    except (TypeError, ValueError):
+        number = math.nan
+    if not 0 < number < math.inf:
+        raise InvalidUrlError(f"a timeout must be a positive number of seconds, not {value!r}")
+    return number
