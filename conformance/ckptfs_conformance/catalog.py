@@ -8,7 +8,7 @@ from ckptfs_conformance.check import LEVELS, Check
 
 _MODULES = (
     "capabilities", "reads", "writes", "listings", "deletes", "keys", "creates", "renames",
-    "threads", "sharing", "errors", "model", "checkpoints", "crashes", "processes",
+    "threads", "sharing", "swaps", "errors", "model", "checkpoints", "crashes", "processes",
 )  # fmt: skip
 
 

@@ -112,6 +112,9 @@ class RemoteStorage(Storage):
     def rename_tree(self, source: str, destination: str) -> None:
         self._ask("rename_tree", source, destination)
 
+    def compare_and_swap(self, key: str, expected: bytes, data: bytes) -> bool:
+        return cast(bool, self._ask("compare_and_swap", key, expected, data))
+
 
 def _open(location: Location) -> None:
     location.storage  # noqa: B018  (opens it)

@@ -10,7 +10,7 @@ from ckptfs_conformance.catalog import all_checks
 FOLDER = "ckptfs-conformance-sample"
 VERSION_FILE = "version"
 VERSION = b"1"
-"""Changes whenever a check's `given` objects do."""
+"""Changes whenever an older sample would make a check fail."""
 
 
 def prepare(where: str | os.PathLike[str] | Location | Storage) -> None:

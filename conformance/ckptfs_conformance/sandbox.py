@@ -9,7 +9,16 @@ import pickle
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import TypeVar
 
-from ckptfs import AlreadyExistsError, Buffer, Entry, NotFoundError, Parts, Storage, retry
+from ckptfs import (
+    AlreadyExistsError,
+    Buffer,
+    Entry,
+    NotFoundError,
+    Parts,
+    Storage,
+    UnsupportedError,
+    retry,
+)
 from ckptfs_conformance.payloads import MakeParts, noise
 from ckptfs_conformance.target import Target
 from ckptfs_conformance.verdicts import Raised, Skip, Violation, refusable, require, require_bytes
@@ -117,6 +126,24 @@ class Sandbox:
                 raise
             return tries > 1 and self.find(name) == data  # The first reply may have been lost.
         return True
+
+    def swap(self, name: str, expected: bytes, data: bytes) -> bool:
+        """Tells whether this call won, or skips the check. Rivals must differ in `data`."""
+        description, tries = f"compare_and_swap({short(name)})", 0
+
+        def swap() -> bool:
+            nonlocal tries
+            tries += 1
+            try:
+                return self.storage.compare_and_swap(self.key(name), expected, data)
+            except UnsupportedError as error:
+                raise Skip("the backend cannot compare and swap") from error
+
+        self.written.add(name)
+        swapped = self.call(description, swap)
+        require(isinstance(swapped, bool), f"{description} returned {swapped!r}, not a bool")
+        # The first reply may have been lost.
+        return swapped or (tries > 1 and self.find(name) == data)
 
     def read_raw(self, name: str, offset: int = 0, length: int | None = None) -> Buffer:
         description = f"read({short(name)}, {offset}, {length})"

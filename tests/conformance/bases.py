@@ -1,6 +1,7 @@
 """Correct backends, from which the broken and the odd ones differ by one trait each."""
 
 import contextlib
+import fcntl
 import functools
 import threading
 
@@ -73,6 +74,17 @@ class Exclusive(FiveMethods):
     capabilities = Capabilities(exclusive_create=True)
 
 
+class Swapping(FiveMethods):
+    def matches(self, stored, expected):
+        return stored == expected
+
+    def compare_and_swap(self, key, expected, data):
+        with self.lock:
+            if swapped := self.matches(self.objects.get(key), expected):
+                self.put(key, data)
+            return swapped
+
+
 class Renaming(FiveMethods):
     capabilities = Capabilities(atomic_rename=True)
 
@@ -137,6 +149,12 @@ class Serviced(Exclusive):
 class Files(LocalStorage):
     """Shared between processes. `open_backend` gives each subclass a URL scheme."""
 
+    @classmethod
+    def from_url(cls, url):
+        location = super().from_url(url)
+        location.storage.beside = f"/{url.path}."  # The start of the names of lock files.
+        return location
+
     def store(self, key, data, if_absent=False):
         LocalStorage.write(self, key, Parts([data]), if_absent=if_absent)
 
@@ -145,6 +163,20 @@ class Files(LocalStorage):
 
     # The local backend's shortcuts would bypass what subclasses override.
     read_into = Storage.read_into
+
+
+class SwappingFiles(Files):
+    @contextlib.contextmanager
+    def locked(self):
+        with open(self.beside + "lock", "w") as file:
+            fcntl.flock(file, fcntl.LOCK_EX)
+            yield
+
+    def compare_and_swap(self, key, expected, data):
+        with self.locked():
+            if swapped := self.exists(key) and self.fetch(key) == expected:
+                self.store(key, data)
+            return swapped
 
 
 def open_backend(cls, directory):

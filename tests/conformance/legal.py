@@ -7,7 +7,7 @@ import threading
 
 from ckptfs import Capabilities, Entry, InvalidKeyError, TransientError, UnsupportedError
 from ckptfs.testing import SlowStorage, StorageWrapper
-from tests.conformance.bases import Exclusive, FiveMethods, ReadOnly, Renaming
+from tests.conformance.bases import Exclusive, FiveMethods, ReadOnly, Renaming, Swapping
 
 
 class Unusual(Exclusive):
@@ -64,7 +64,7 @@ class Strict(Renaming):
         return super().list_objects(prefix)
 
 
-class Capable(Renaming):
+class Capable(Renaming, Swapping):
     capabilities = Capabilities(atomic_rename=True, exclusive_create=True)
 
 

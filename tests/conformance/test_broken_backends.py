@@ -4,7 +4,7 @@ from ckptfs_conformance.catalog import all_checks
 from ckptfs_conformance.runner import run_check
 from ckptfs_conformance.target import Target
 from tests.conformance.bases import open_backend, outage
-from tests.conformance.broken import FAULTS, keys, listings, reads, services, trees, writes  # noqa: F401
+from tests.conformance.broken import FAULTS, keys, listings, reads, services, swaps, trees, writes  # noqa: F401
 
 CHECKS = {check.name: check for check in all_checks()}
 

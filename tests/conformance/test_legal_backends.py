@@ -6,7 +6,14 @@ from ckptfs_conformance.catalog import select
 from ckptfs_conformance.runner import run_check
 from ckptfs_conformance.target import Target
 from tests.conformance import legal
-from tests.conformance.bases import ReadOnly, Serviced, open_backend, outage
+from tests.conformance.bases import (
+    ReadOnly,
+    Serviced,
+    Swapping,
+    SwappingFiles,
+    open_backend,
+    outage,
+)
 
 
 def verdicts(backend, directory, checks, **settings):
@@ -49,3 +56,12 @@ def test_read_only_backend_is_checked_against_the_sample(backend, tmp_path):
 def test_honest_errors_pass(tmp_path):
     passed = verdicts(Serviced, tmp_path, select(pattern="errors."), fault_hook=outage)
     assert passed == {"errors.denied", "errors.timeout", "errors.missing_bucket"}
+
+
+def test_swaps_pass_where_they_exist_and_are_skipped_elsewhere(tmp_path):
+    checks = select(pattern="swap.")
+    assert len(verdicts(Swapping, tmp_path, checks)) == 4
+    assert not verdicts(legal.Unusual, tmp_path, checks)
+    target = Target(open_backend(SwappingFiles, tmp_path))
+    results = [run_check(target, check) for check in checks if check.level == "crash"]
+    assert [(r.status, r.detail) for r in results] == [("passed", "")] * 2

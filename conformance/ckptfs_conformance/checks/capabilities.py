@@ -1,5 +1,6 @@
 """Claims and optional methods that no other topic covers."""
 
+import functools
 import gc
 import tracemalloc
 from collections.abc import Callable, Iterator
@@ -121,6 +122,20 @@ def local_path(box: Sandbox) -> None:
         require(isinstance(path, str), f"local_path returned a {type(path).__name__}, not a str")
         require(Path(path).is_file(), f"local_path({name!r}) is {path!r}, which is no file")
         require_bytes(Path(path).read_bytes(), data, f"the file {path!r}")
+
+
+@check(
+    "optional.is_link",
+    rule="`is_link` gives False for an ordinary object, a prefix and a missing key.",
+    harm="A checkpoint is taken for a link to one, so deleting it fails or frees nothing.",
+    fix="Ask only about the key's last segment, and give False where there is nothing.",
+    given=lambda: {"a/b/object": b"data", "a/empty": b""},
+)
+def is_link(box: Sandbox) -> None:
+    for name in *box.given, "a", "a/b", "a/missing", "missing/object", "a/b/object/below":
+        what = f"is_link({name!r})"
+        answer = box.call(what, functools.partial(box.storage.is_link, box.key(name)))
+        require(not answer, f"{what} gave {answer!r}")
 
 
 @check(

@@ -4,9 +4,6 @@ import contextlib
 import dataclasses
 import functools
 import itertools
-import random
-import time
-from collections.abc import Callable, Iterator
 from typing import Any
 
 import ckptfs
@@ -14,7 +11,8 @@ from ckptfs import AlreadyExistsError, Location, NotFoundError, Parts, Storage
 from ckptfs.testing import Call
 from ckptfs_conformance import trees
 from ckptfs_conformance.check import check
-from ckptfs_conformance.child import Job, die
+from ckptfs_conformance.child import die
+from ckptfs_conformance.killing import die_at, doomed, kill_points
 from ckptfs_conformance.payloads import KIB, MULTIPART, cut, interrupted, noise
 from ckptfs_conformance.peer import Peer, RemoteStorage
 from ckptfs_conformance.sandbox import Sandbox
@@ -24,11 +22,8 @@ from ckptfs_conformance.scenarios import (
     require_mutual_visibility,
     require_one_of,
 )
-from ckptfs_conformance.tracing import OWN_LINE, Point, traced
+from ckptfs_conformance.tracing import Point
 from ckptfs_conformance.verdicts import Raised, Skip, circumstance, require, require_bytes
-
-_FEWEST_KILLS = 6
-_KILLING_SECONDS = 2.0
 
 process_check = functools.partial(check, level="crash", needs=("shared",))
 
@@ -82,18 +77,6 @@ def _die_between_parts(key: str, size: int, if_absent: bool, location: Location)
     location.storage.write(key, parts, if_absent=if_absent)
 
 
-def _die_at(stop: Point | None, job: Job, location: Location) -> list[Point]:
-    points: list[Point] = []
-
-    def at_point(point: Point) -> None:
-        points.append(point)
-        if point == stop:
-            die()
-
-    traced(location.storage, lambda: job(location), at_point)
-    return points
-
-
 def _die_in_save(key: str, renames: bool, changes: int, location: Location) -> bool:
     counter = itertools.count()
 
@@ -105,22 +88,6 @@ def _die_in_save(key: str, renames: bool, changes: int, location: Location) -> b
     storage.capabilities = dataclasses.replace(storage.capabilities, atomic_rename=renames)
     trees.save(storage / key, trees.NEW, overwrite=True)
     return True
-
-
-def _doomed(box: Sandbox, peer: Peer, job: Callable[..., Any], *arguments: Any) -> Any:
-    bound = functools.partial(job, *arguments)
-    return box.call("a second process", lambda: peer.run_doomed(bound))
-
-
-def _kill_points(box: Sandbox, points: list[Point]) -> Iterator[tuple[int, Point]]:
-    """The backend's own lines, in random order, for as long as time allows."""
-    lines = [point for point in points if point.kind == OWN_LINE] or points
-    random.Random(box.target.seed).shuffle(lines)
-    start = time.monotonic()
-    for number, point in enumerate(lines):
-        if number >= _FEWEST_KILLS and time.monotonic() - start > _KILLING_SECONDS:
-            return
-        yield number, point
 
 
 @process_check(
@@ -147,7 +114,7 @@ def killed_writer(box: Sandbox) -> None:
         name, size = f"parts-{number}/object", len(box.noise(wanted))
         box.fill({f"parts-{number}/other": b"other"} | ({name: old} if old else {}))
         if_absent = old is None and box.capabilities.exclusive_create
-        _doomed(box, peer, _die_between_parts, box.key(name), size, if_absent)
+        doomed(box, peer, _die_between_parts, box.key(name), size, if_absent)
         with circumstance(f"after a writer was killed before the last of its {size} bytes"):
             require_usable(name, [old])
 
@@ -156,13 +123,13 @@ def killed_writer(box: Sandbox) -> None:
     def overwrite(folder: str, stop: Point | None) -> Any:
         box.fill({f"{folder}/other": b"other", f"{folder}/object": b"old"})
         job = functools.partial(_write, box.key(f"{folder}/object"), len(new))
-        return _doomed(box, peer, _die_at, stop, job)
+        return doomed(box, peer, die_at, stop, job)
 
     points = overwrite("rehearsal", None)
     require(points is not None, "the second process crashed in write")
     with circumstance("after the writer was killed just after write had returned"):
         box.require_object("rehearsal/object", new)
-    for number, point in _kill_points(box, points):
+    for number, point in kill_points(box, points):
         overwrite(f"line-{number}", point)
         with circumstance(f"after a writer was killed at {point}"):
             require_usable(f"line-{number}/object", [b"old", new])
@@ -183,9 +150,9 @@ def killed_renamer(box: Sandbox) -> None:
         source, destination = f"{folder}/source", f"{folder}/destination"
         box.fill({f"{source}/{name}": b"x" for name in names})
         job = functools.partial(_rename, box.key(source), box.key(destination))
-        return _doomed(box, peer, _die_at, stop, job)
+        return doomed(box, peer, die_at, stop, job)
 
-    for number, point in _kill_points(box, rename("rehearsal", None) or []):
+    for number, point in kill_points(box, rename("rehearsal", None) or []):
         rename(str(number), point)
         with circumstance(f"after the process was killed at {point}"):
             require_all_or_nothing_moved(box, f"{number}/source", f"{number}/destination", names)
@@ -208,7 +175,7 @@ def killed_save(box: Sandbox) -> None:
                 trees.save(place, old)
             with box.watchdog.allowing(40 * box.watchdog.mean_latency):
                 renames = box.target.commits_by_rename
-                returned = _doomed(box, peer, _die_in_save, place.key, renames, changes)
+                returned = doomed(box, peer, _die_in_save, place.key, renames, changes)
             when = "just after it returned" if returned else f"after {changes} changes"
             with circumstance(f"after a save was killed {when}"):
                 trees.require_recovery(box, place, trees.NEW, *([] if returned else [old]))
@@ -226,7 +193,7 @@ def durable(box: Sandbox) -> None:
     data, key = box.noise(100), box.key("object")
     try:
         peer = Peer(box)
-        _doomed(box, peer, _write, key, len(data))
+        doomed(box, peer, _write, key, len(data))
     except Raised as raised:
         if box.capabilities.shared:
             raise
@@ -235,6 +202,6 @@ def durable(box: Sandbox) -> None:
         with circumstance(
             "in a new process, after the writer was killed just after write returned"
         ):
-            require_bytes(_doomed(box, peer, _read, key), data, "read")
+            require_bytes(doomed(box, peer, _read, key), data, "read")
     finally:
-        _doomed(box, peer, _delete, key)
+        doomed(box, peer, _delete, key)

@@ -134,7 +134,7 @@ class _Serialised(Files):
 
     @contextlib.contextmanager
     def locked(self):
-        with open(self._home.rstrip("/") + ".lock", "w") as file:
+        with open(self.beside + "lock", "w") as file:
             fcntl.flock(file, fcntl.LOCK_EX)
             yield
 
@@ -168,7 +168,7 @@ class LeavesStaleLock(Files):
     capabilities = replace(Files.capabilities, concurrency=1)
 
     def write(self, key, parts, *, if_absent=False):
-        mark = Path(self._home.rstrip("/") + ".busy")
+        mark = Path(self.beside + "busy")
         if mark.exists():
             raise StorageError("the store is locked")
         mark.touch()
