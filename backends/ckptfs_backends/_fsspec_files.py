@@ -9,6 +9,7 @@ import errno
 import glob
 import os
 import re
+import stat
 import threading
 import time
 import uuid
@@ -135,18 +136,36 @@ class FileStorage(Storage):
 
     def delete(self, key: str) -> None:
         self._require_writable()
+        if self._remove_link(key):
+            return
         with contextlib.suppress(NotFoundError), self._calling():
             self.size(key)  # A directory is no object, and `rm_file` may remove one.
             self._filesystem.rm_file(self._path(key))
 
     def delete_tree(self, prefix: str) -> None:
         self._require_writable()
-        with contextlib.suppress(NotFoundError), self._calling():
-            if prefix and _is_link_to_directory(self._filesystem.info(self._path(prefix))):
-                self._filesystem.rm_file(self._path(prefix))
+        if self._remove_link(prefix):
+            return
+        for key, info in list(self._walk(prefix)):
+            if info.get("islink"):
+                self._remove_link(key)
         super().delete_tree(prefix)
         if prefix and self._has_directories:
             self._remove_empty_directories(prefix)
+
+    def is_link(self, key: str) -> bool:
+        with contextlib.suppress(NotFoundError), self._calling():
+            if key and (self._is_local or "sftp" in self._filesystem.protocol):
+                lstat = os.lstat if self._is_local else self._filesystem.ftp.lstat
+                return stat.S_ISLNK(lstat(self._path(key)).st_mode)
+        return False
+
+    def _remove_link(self, key: str) -> bool:
+        if not self.is_link(key):
+            return False
+        with contextlib.suppress(NotFoundError), self._calling():
+            (os.unlink if self._is_local else self._filesystem.ftp.remove)(self._path(key))
+        return True
 
     def sweep(self, prefix: str, older_than: float) -> None:
         for key, info in list(self._walk(prefix)):
@@ -228,9 +247,10 @@ class FileStorage(Storage):
 
     def _resolved(self, info: Info) -> Info:
         """A listing does not say what a link leads to."""
-        if info.get("islink"):
+        if info.get("islink") or info["type"] == "link":
             with contextlib.suppress(NotFoundError), self._calling():
-                return {**self._filesystem.info(info["name"]), "islink": True}
+                info = self._filesystem.info(info["name"])
+            return {**info, "islink": True}
         return info
 
     def _path(self, key: str) -> str:
@@ -258,6 +278,8 @@ class FileStorage(Storage):
             cls = next((c for kind, c in _ERRORS.items() if isinstance(error, kind)), StorageError)
             if getattr(error, "errno", None) == errno.ENAMETOOLONG:
                 cls = InvalidKeyError
+            if getattr(error, "errno", None) == errno.ELOOP:
+                cls = NotFoundError
             message = describe(error, self._filesystem.storage_options)
             raise (absent if cls is NotFoundError else cls)(message) from None
 
@@ -286,10 +308,6 @@ def _is_object(key: str, info: Info) -> bool:
 def _is_directory(info: Info) -> bool:
     """A link to one is never entered, so that a deletion cannot leave its tree."""
     return info["type"] == "directory" and not info.get("islink")
-
-
-def _is_link_to_directory(info: Info) -> bool:
-    return info["type"] == "directory" and bool(info.get("islink"))
 
 
 def _modified(info: Info) -> float | None:

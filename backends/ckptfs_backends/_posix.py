@@ -10,6 +10,7 @@ from collections.abc import Sequence
 
 _AT_FDCWD = -100
 _RENAME_NOREPLACE = 1
+_RENAME_EXCHANGE = 2
 _SYNC_FILE_RANGE_WRITE = 2
 _MAX_IOVECS = 1024
 _UNSUPPORTED = (errno.EINVAL, errno.ENOSYS, errno.ENOTSUP)
@@ -23,14 +24,26 @@ _sync_file_range = getattr(_libc, "sync_file_range", None)
 
 def rename_without_replacing(source: str, destination: str) -> None:
     """Moves a file, or raises `FileExistsError`."""
-    if _renameat2 is not None:
-        paths = _AT_FDCWD, os.fsencode(source), _AT_FDCWD, os.fsencode(destination)
-        if _renameat2(*paths, _RENAME_NOREPLACE) == 0:
-            return
-        if (code := ctypes.get_errno()) not in _UNSUPPORTED:
-            raise OSError(code, os.strerror(code), destination)
-    os.link(source, destination)
-    os.unlink(source)
+    if not _rename_with(_RENAME_NOREPLACE, source, destination):
+        os.link(source, destination)
+        os.unlink(source)
+
+
+def replace_existing(source: str, destination: str) -> None:
+    """Replaces a file, but where possible not one that was just deleted. May leave `source`."""
+    if not _rename_with(_RENAME_EXCHANGE, source, destination):
+        os.replace(source, destination)
+
+
+def _rename_with(flag: int, source: str, destination: str) -> bool:
+    """Returns False if the system or the filesystem does not know the flag."""
+    if _renameat2 is None:
+        return False
+    if _renameat2(_AT_FDCWD, os.fsencode(source), _AT_FDCWD, os.fsencode(destination), flag) == 0:
+        return True
+    if (code := ctypes.get_errno()) not in _UNSUPPORTED:
+        raise OSError(code, os.strerror(code), destination)
+    return False
 
 
 def start_writeback(descriptor: int, offset: int, length: int) -> None:

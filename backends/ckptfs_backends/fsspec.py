@@ -115,6 +115,9 @@ class FsspecStorage(Storage):
     def delete_tree(self, prefix: str) -> None:
         self._inner.delete_tree(prefix)
 
+    def is_link(self, key: str) -> bool:
+        return self._inner.is_link(key)
+
     def sweep(self, prefix: str, older_than: float) -> None:
         self._inner.sweep(prefix, older_than)
 

@@ -29,9 +29,10 @@ from ckptfs import (
     UnsupportedError,
     Url,
 )
-from ckptfs_backends import _posix
+from ckptfs_backends import _file_lock, _posix
 
 _STAGING = ".ckptfs-staging-"
+_LOCK = _STAGING + "lock"
 _WRITEBACK_BYTES = 8 << 20
 _MKDIR_TRIES = 20
 _ABSENT = (FileNotFoundError, NotADirectoryError)
@@ -49,7 +50,7 @@ _ERRORS: dict[int | None, type[StorageError]] = {
 class LocalStorage(Storage):
     """The files below `root`.
 
-    A write goes to a hidden file, which is synced and then renamed into place; nothing is locked.
+    A write goes to a hidden file, which is synced and then renamed into place; only a swap locks.
     Symlinks are read through, but a listing or a deletion never enters a linked directory.
     """
 
@@ -102,28 +103,33 @@ class LocalStorage(Storage):
 
     def write(self, key: str, parts: Parts, *, if_absent: bool = False) -> None:
         path = self.local_path(key)
-        if _STAGING in key:
-            raise InvalidKeyError(f"{path}: names with {_STAGING!r} are reserved")
         if if_absent and not self.capabilities.exclusive_create:
             raise UnsupportedError(f"{path}: this mount cannot create exclusively")
-        directory = os.path.dirname(path)
-        staging = os.path.join(directory, _STAGING + uuid.uuid4().hex)
-        try:
-            with _translated(path):
-                descriptor = _create(staging)
-            try:
-                _write_synced(descriptor, parts, path)
-            finally:
-                with _translated(path):
-                    os.close(descriptor)
-            with _translated(path):
-                _publish(staging, path, if_absent)
-                _posix.sync_directory(directory)
-        except BaseException:
-            with contextlib.suppress(OSError):
+        with self._staged(key, parts) as staging, _translated(path):
+            _publish(staging, path, if_absent)
+            _posix.sync_directory(os.path.dirname(path))
+
+    def compare_and_swap(self, key: str, expected: bytes, data: bytes) -> bool:
+        path = self.local_path(key)
+        if not self.capabilities.exclusive_create:
+            raise UnsupportedError(f"{path}: this mount has no locks that other machines see")
+        if not self._holds(key, expected):
+            return False
+        directory, swapped = os.path.dirname(path), False
+        with self._staged(key, Parts([data])) as staging, _translated(path):
+            with contextlib.suppress(*_ABSENT), _file_lock.held(os.path.join(directory, _LOCK)):
+                if self._holds(key, expected):
+                    _posix.replace_existing(staging, path)
+                    swapped = True
+            with contextlib.suppress(*_ABSENT):
                 os.unlink(staging)
-                self._prune(directory)
-            raise
+            self._prune(directory)
+        return swapped
+
+    def is_link(self, key: str) -> bool:
+        path = self.local_path(key)
+        with _translated(path):
+            return bool(key) and _is_link(path)
 
     def size(self, key: str) -> int:
         path = self.local_path(key)
@@ -144,23 +150,23 @@ class LocalStorage(Storage):
         path = self.local_path(prefix)
         with _translated(path):
             return [
-                child.name if child.is_file() else child.name + "/"
+                child.name if _is_file(child) else child.name + "/"
                 for child in _scan(path)
                 if not child.name.startswith(_STAGING)
-                and (child.is_file() or _may_hold_objects(child.path))
+                and (_is_file(child) or _may_hold_objects(child.path))
             ]
 
     def delete(self, key: str) -> None:
         path = self.local_path(key)
         with _translated(path), contextlib.suppress(*_ABSENT):
-            if not os.path.isdir(path):
+            if _is_link(path) or not os.path.isdir(path):
                 os.unlink(path)
                 self._prune(os.path.dirname(path))
 
     def delete_tree(self, prefix: str) -> None:
         path = self.local_path(prefix)
         with _translated(path):
-            if prefix and os.path.isdir(path):
+            if prefix and (_is_link(path) or os.path.isdir(path)):
                 _remove_tree(path)
                 self._prune(os.path.dirname(path))
             elif not prefix:
@@ -192,7 +198,40 @@ class LocalStorage(Storage):
         with _translated(path):
             for file, status in list(_files_below(path)):
                 if file.name.startswith(_STAGING) and time.time() - status.st_mtime >= older_than:
-                    self.delete(os.path.relpath(file.path, self._root))
+                    _remove_staging(file.path)
+                    self._prune(os.path.dirname(file.path))
+
+    def _holds(self, key: str, expected: bytes) -> bool:
+        try:
+            with self._reading(key, 0, None) as (descriptor, size):
+                data = bytearray(len(expected))
+                is_read = size == len(data) and _posix.read_fully(descriptor, [memoryview(data)], 0)
+        except NotFoundError:
+            return False
+        return is_read and data == expected
+
+    @contextlib.contextmanager
+    def _staged(self, key: str, parts: Parts) -> Iterator[str]:
+        """Gives a hidden, synced file beside the key's own, and removes it after a failure."""
+        path = self.local_path(key)
+        if _STAGING in key:
+            raise InvalidKeyError(f"{path}: names with {_STAGING!r} are reserved")
+        directory = os.path.dirname(path)
+        staging = os.path.join(directory, _STAGING + uuid.uuid4().hex)
+        try:
+            with _translated(path):
+                descriptor = _create(staging)
+            try:
+                _write_synced(descriptor, parts, path)
+            finally:
+                with _translated(path):
+                    os.close(descriptor)
+            yield staging
+        except BaseException:
+            with contextlib.suppress(OSError):
+                os.unlink(staging)
+                self._prune(directory)
+            raise
 
     @contextlib.contextmanager
     def _reading(self, key: str, offset: int, length: int | None) -> Iterator[tuple[int, int]]:
@@ -229,6 +268,22 @@ def _translated(path: str, absent: type[StorageError] = StorageError) -> Iterato
         raise cls(error.errno, error.strerror or str(error), path) from error
     except ValueError as error:
         raise InvalidKeyError(f"{path!r} is not a valid file name: {error}") from error
+
+
+def _is_link(path: str) -> bool:
+    try:
+        return stat.S_ISLNK(os.lstat(path).st_mode)
+    except _ABSENT:
+        return False
+
+
+def _remove_staging(path: str) -> None:
+    with contextlib.suppress(UnsupportedError, *_ABSENT):
+        if os.path.basename(path) == _LOCK:
+            # Only its holder may remove a lock file.
+            with _file_lock.held_if_free(path):
+                return
+        os.unlink(path)
 
 
 def _file_size(status: os.stat_result, path: str) -> int:
@@ -290,13 +345,26 @@ def _scan(path: str) -> list[os.DirEntry[str]]:
         return []
 
 
+def _is_file(child: os.DirEntry[str]) -> bool:
+    try:
+        return child.is_file()
+    except OSError as error:
+        if not _leads_nowhere(error):
+            raise
+        return False
+
+
+def _leads_nowhere(error: OSError) -> bool:
+    return isinstance(error, _ABSENT) or error.errno == errno.ELOOP
+
+
 def _files_below(path: str) -> Iterator[tuple[os.DirEntry[str], os.stat_result]]:
     directories = [path]
     while directories:
         for child in _scan(directories.pop()):
             if child.is_dir(follow_symlinks=False):
                 directories.append(child.path)
-            elif child.is_file():
+            elif _is_file(child):
                 with contextlib.suppress(*_ABSENT):
                     yield child, child.stat()
 
@@ -312,7 +380,9 @@ def _may_hold_objects(path: str) -> bool:
             )
     except PermissionError:
         return True  # Such as lost+found, which must not break the listing of its parent.
-    except _ABSENT:
+    except OSError as error:
+        if not _leads_nowhere(error):
+            raise
         return False
 
 

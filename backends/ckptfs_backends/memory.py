@@ -52,6 +52,13 @@ class MemoryStorage(Storage):
                 raise AlreadyExistsError(f"{key!r} exists")
             self._objects[key] = data, time.time()
 
+    def compare_and_swap(self, key: str, expected: bytes, data: bytes) -> bool:
+        with self._lock:
+            if key not in self._objects or self._objects[key][0] != expected:
+                return False
+            self._objects[key] = bytearray(data), time.time()
+            return True
+
     def size(self, key: str) -> int:
         return len(self._get(key))
 

@@ -38,6 +38,7 @@ class Disk:
             for module, name in [
                 *((os, n) for n in _CHANGES),
                 (_posix, "rename_without_replacing"),
+                (_posix, "replace_existing"),
             ]:
                 patch.setattr(module, name, self._noticing(getattr(module, name)))
             patch.setattr(_posix, "sync", self._sync)

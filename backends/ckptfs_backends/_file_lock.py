@@ -1,0 +1,65 @@
+"""The lock under which the local backend compares and swaps a file.
+
+It is a POSIX record lock, which NFS shares between machines, the kernel drops when its holder dies,
+and a forked child never inherits. Such a lock belongs to a whole process, and ends when the process
+closes any descriptor of the file. So it is taken on a file that nothing else opens, by one thread
+at a time. The holder removes that file, and whoever locks one checks that it still has the name.
+"""
+
+import contextlib
+import errno
+import os
+import threading
+import time
+from collections.abc import Iterator
+
+from ckptfs import TransientError, UnsupportedError
+from ckptfs._storage.forks import ProcessLocal
+
+_PATIENCE_SECONDS = 10.0
+_PAUSE_SECONDS = 0.002
+_NO_LOCKS = (errno.ENOLCK, errno.ENOSYS, errno.ENOTSUP, errno.EINVAL)
+
+_turn = ProcessLocal(threading.Lock)
+
+
+@contextlib.contextmanager
+def held(path: str) -> Iterator[None]:
+    """Excludes every other thread and process that names the same path."""
+    deadline = time.monotonic() + _PATIENCE_SECONDS
+    while time.monotonic() < deadline:
+        with held_if_free(path) as is_held:
+            if is_held:
+                yield
+                return
+        time.sleep(_PAUSE_SECONDS)
+    raise TransientError(f"{path} is locked by a process that does not go on")
+
+
+@contextlib.contextmanager
+def held_if_free(path: str) -> Iterator[bool]:
+    """Like `held`, but does not wait for another process. Gives whether it has the lock."""
+    try:
+        import fcntl
+    except ImportError:
+        raise UnsupportedError("this system has no POSIX locks") from None
+
+    with _turn.get():
+        descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_NOFOLLOW | os.O_NONBLOCK, 0o666)
+        is_ours = False
+        try:
+            try:
+                fcntl.lockf(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                is_ours = os.path.samestat(os.fstat(descriptor), os.stat(path))
+            except OSError as error:
+                if error.errno in _NO_LOCKS:
+                    is_ours = True
+                    raise UnsupportedError(f"{path}: this filesystem has no locks") from error
+                if error.errno not in (errno.EAGAIN, errno.EACCES, errno.ENOENT, errno.ESTALE):
+                    raise
+            yield is_ours
+        finally:
+            if is_ours:
+                with contextlib.suppress(OSError):
+                    os.unlink(path)
+            os.close(descriptor)
