@@ -104,6 +104,22 @@ class StorageWrapper(Storage):
         call = Call("rename_tree", source)
         self.intercept(call, lambda: self.inner.rename_tree(source, destination))
 
+    def compare_and_swap(self, key: str, expected: bytes, data: bytes) -> bool:
+        if not self._overrides("compare_and_swap"):
+            return super().compare_and_swap(key, expected, data)
+        call = Call("write", key)
+
+        def proceed() -> bool:
+            call.nbytes = len(data)
+            return self.inner.compare_and_swap(key, expected, data)
+
+        return self.intercept(call, proceed)
+
+    def is_link(self, key: str) -> bool:
+        if not self._overrides("is_link"):
+            return False
+        return self.intercept(Call("is_link", key), lambda: self.inner.is_link(key))
+
     def sweep(self, prefix: str, older_than: float) -> None:
         if self._overrides("sweep"):
             self.intercept(Call("sweep", prefix), lambda: self.inner.sweep(prefix, older_than))

@@ -6,32 +6,9 @@ import pytest
 from etils import epath
 
 import ckptfs
-from ckptfs._storage import registry
 from ckptfs._storage.url import parse_url
-from ckptfs_backends.memory import MemoryStorage
 from tests.support.backends import FiveMethods, files
 from tests.support.processes import run_python
-
-
-@pytest.fixture
-def spy(monkeypatch):
-    """A backend under `spy://` that notes what it is opened with, and when it is closed."""
-    monkeypatch.setattr(registry, "_registered", {})
-
-    class Spy(MemoryStorage):
-        url_options = None
-        opened, closed = [], []
-
-        @classmethod
-        def from_url(cls, url):
-            cls.opened.append(url)
-            return cls() / url.path
-
-        def close(self):
-            self.closed.append(self)
-
-    ckptfs.register_backend("spy", Spy)
-    return Spy
 
 
 def test_every_spelling_of_a_path(tmp_path, monkeypatch):

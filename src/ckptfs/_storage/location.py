@@ -5,12 +5,13 @@ from __future__ import annotations
 import contextlib
 import copy
 import os
-from collections.abc import Hashable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any, TypeAlias
 
 from ckptfs._storage import keys, registry
 from ckptfs._storage.base import Storage
+from ckptfs._storage.options import may_show, values
 from ckptfs._storage.url import Url, parse_url
 from ckptfs.errors import BackendError, InvalidUrlError, UnsupportedError
 
@@ -99,10 +100,11 @@ class Location:
         moved._key = key
         return moved
 
-    def _identity(self) -> Hashable:
+    def _identity(self) -> object:
         if isinstance(self, _LocalLocation):
             return os.fspath(self)
-        return self.url or (id(self._source), self._key)
+        url = self._source.url_of(self._key) if isinstance(self._source, _Connection) else None
+        return url or (id(self._source), self._key)
 
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, Location):
@@ -147,7 +149,11 @@ def locate(where: Where, **options: Any) -> Location:
             raise InvalidUrlError("options go with a URL, not with a storage that is already open")
         return where if isinstance(where, Location) else Location(where)
     url = parse_url(where)
-    url = replace(url, options={**url.options, **options})
+    backend = registry.find_backend(url.scheme)
+    declared = (backend.url_options if backend else None) or {}
+    given = {**url.options, **options}
+    shown = (n for n in given if may_show(n, given[n], declared.get(n), typed=n not in options))
+    url = replace(url, options=given, shown=frozenset(shown))
     if url.options.get("commit", "marker") not in ("rename", "marker"):
         raise InvalidUrlError(f"{url}: option 'commit' must be 'rename' or 'marker'")
     connection = _Connection(url)
@@ -193,7 +199,11 @@ def _open(url: Url) -> Location:
             f"Known options: {', '.join(sorted([*cls.url_options, 'commit']))}"
         )
     try:
-        location = cls.from_url(replace(url, options=options))
+        converted = values(options, cls.url_options or {})
+    except InvalidUrlError as error:
+        raise InvalidUrlError(f"{replace(url, options={})}: {error}") from None
+    try:
+        location = cls.from_url(replace(url, options=converted))
     except UnsupportedError as error:
         if is_fallback:
             raise _unknown_scheme(url) from error

@@ -7,14 +7,14 @@ from dataclasses import dataclass, field
 from typing import Any
 from urllib.parse import quote, unquote
 
+from ckptfs._storage.options import may_show, parse_bool
 from ckptfs.errors import InvalidUrlError
 
 _URL = re.compile(r"([A-Za-z][A-Za-z0-9+._-]*)://([^/?]*)([^?]*)(?:\?(.*))?", re.DOTALL)
 # pathlib collapses "//". One letter before the colon is a Windows drive.
 _MANGLED_URL = re.compile(r"([A-Za-z][A-Za-z0-9+._-]+):/")
 _CUT_PASSWORD = re.compile(r"[^:]*://(?:[^/?]*@)?[^/?@:\[]*:(?![0-9]*[/?])[^/?@]*[/?][^@]*@")
-_SECRET_NAME = re.compile(r"token|secret|pass|pwd|key|cred|sig|auth|sas|connection", re.IGNORECASE)
-_BOOLEANS = {"true": True, "1": True, "yes": True, "false": False, "0": False, "no": False}
+_HOST_AND_PORT = re.compile(r"(?:\[(.*)\]|([^:]*))(?::(.*))?", re.DOTALL)
 
 
 @dataclass(frozen=True, repr=False)
@@ -22,31 +22,66 @@ class Url:
     """`scheme://authority/path?options`, as `Storage.from_url` gets it.
 
     `path` has no leading or trailing slash, so it serves as a key. It is percent-decoded only for
-    `file://`. Options from the query are strings; those given as keywords may be anything.
+    `file://`. An option declared as an `Option` has its type and default. Of the others, those
+    from the query are strings, and those given as keywords may be anything.
     """
 
     scheme: str
     authority: str = ""
     path: str = ""
     options: Mapping[str, Any] = field(default_factory=dict)
+    # The options that `str` may show. None until the backend's declarations are known.
+    shown: frozenset[str] | None = field(default=None, compare=False, kw_only=True)
+
+    @property
+    def host(self) -> str:
+        """The authority without user, password and port, and without an IPv6 address's brackets."""
+        return unquote(self._host_and_port()[0])
+
+    @property
+    def port(self) -> int | None:
+        if not (text := self._host_and_port()[1]):
+            return None
+        if not re.fullmatch("[0-9]{1,5}", text) or int(text) > 65535:
+            # It may be a password that lacks its "@host", so the URL is left out.
+            raise InvalidUrlError(f"the port in a {self.scheme}:// URL must be from 0 to 65535")
+        return int(text)
+
+    @property
+    def user(self) -> str | None:
+        """Percent-decoded, as `password` is."""
+        return unquote(self.authority.rpartition("@")[0].partition(":")[0]) or None
+
+    @property
+    def password(self) -> str | None:
+        _, colon, password = self.authority.rpartition("@")[0].partition(":")
+        return unquote(password) if colon else None
 
     def flag(self, name: str, default: bool = False) -> bool:
         """Reads a true-or-false option."""
-        value = _BOOLEANS.get(str(self.options.get(name, default)).lower())
-        if value is None:
-            raise InvalidUrlError(f"{self}: option {name!r} must be true or false")
-        return value
+        try:
+            return parse_bool(str(self.options.get(name, default)))
+        except ValueError:
+            raise InvalidUrlError(f"{self}: option {name!r} must be true or false") from None
+
+    def _host_and_port(self) -> tuple[str, str | None]:
+        match = _HOST_AND_PORT.fullmatch(self.authority.rpartition("@")[2])
+        assert match is not None
+        return match[1] or match[2] or "", match[3]
+
+    def _shows(self, name: str, value: object) -> bool:
+        if self.shown is None:
+            return may_show(name, value, None, typed=False)
+        return name in self.shown and isinstance(value, str | int | float)
 
     def __str__(self) -> str:
-        """The URL without its password, or any option that looks like a secret."""
+        """The URL without its user and password, and with only the options known to be harmless."""
         host = self.authority.rpartition("@")[2]
         path = quote(self.path, errors="surrogateescape") if self.scheme == "file" else self.path
         query = "&".join(
             f"{_encode(name)}={_encode(value)}"
             for name, value in self.options.items()
-            if isinstance(value, str | int | float)
-            and not _SECRET_NAME.search(name)
-            and not re.search("[@?]", str(value))
+            if self._shows(name, value)
         )
         slash = "/" if path or not host else ""
         return f"{self.scheme}://{host}{slash}{path}{'?' if query else ''}{query}"

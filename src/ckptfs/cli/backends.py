@@ -32,7 +32,7 @@ def _describe(scheme: str) -> dict[str, Any]:
     assert cls is not None
     described["class"] = f"{cls.__module__}.{cls.__qualname__}"
     if cls.url_options is not None:
-        described["options"] = dict(cls.url_options)
+        described["options"] = {n: getattr(o, "help", o) for n, o in cls.url_options.items()}
     if dataclasses.is_dataclass(cls.capabilities):  # A backend may make it a property.
         described["capabilities"] = dataclasses.asdict(cls.capabilities)
     return described
