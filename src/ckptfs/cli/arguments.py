@@ -68,6 +68,18 @@ _OPTIONS: dict[str, dict[str, Any]] = {
         "metavar": "TIME",
         "help": "how long a save must have been silent (default: %(default)s)",
     },
+    "--time": {
+        "type": _duration,
+        "default": "30s",
+        "metavar": "TIME",
+        "help": "the longest to measure for (default: %(default)s)",
+    },
+    "--volume": {
+        "type": _size,
+        "default": "2GB",
+        "metavar": "SIZE",
+        "help": "the most to write and read, together (default: %(default)s)",
+    },
     "-o/--output": {"required": True, "metavar": "FILE", "help": "the page, or - to print it"},
 }
 
@@ -85,6 +97,7 @@ _COMMANDS = {
     "rm": ("delete a checkpoint or an unfinished save", "checkpoint --dry-run --json"),
     "gc": ("remove abandoned saves below a folder", "root --older-than --dry-run --json"),
     "backends": ("list the URL schemes, with their options and capabilities", "--json"),
+    "bench": ("measure a storage's speed in a scratch prefix", "url --time --volume --json"),
 }
 
 
