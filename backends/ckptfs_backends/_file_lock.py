@@ -8,19 +8,23 @@ at a time. The holder removes that file, and whoever locks one checks that it st
 
 import contextlib
 import errno
+import importlib.util
 import os
 import threading
 import time
 from collections.abc import Iterator
 
-from ckptfs import TransientError, UnsupportedError
-from ckptfs._storage.forks import ProcessLocal
+from ckptfs import TransientError, UnsupportedError, kit
 
 _PATIENCE_SECONDS = 10.0
 _PAUSE_SECONDS = 0.002
 _NO_LOCKS = (errno.ENOLCK, errno.ENOSYS, errno.ENOTSUP, errno.EINVAL)
 
-_turn = ProcessLocal(threading.Lock)
+_turn = kit.ProcessLocal(threading.Lock)
+
+
+def is_available() -> bool:
+    return importlib.util.find_spec("fcntl") is not None
 
 
 @contextlib.contextmanager
@@ -39,10 +43,7 @@ def held(path: str) -> Iterator[None]:
 @contextlib.contextmanager
 def held_if_free(path: str) -> Iterator[bool]:
     """Like `held`, but does not wait for another process. Gives whether it has the lock."""
-    try:
-        import fcntl
-    except ImportError:
-        raise UnsupportedError("this system has no POSIX locks") from None
+    import fcntl
 
     with _turn.get():
         descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_NOFOLLOW | os.O_NONBLOCK, 0o666)

@@ -1,10 +1,9 @@
-"""System calls that the local backend needs and Python lacks, each with a fallback."""
+"""The system calls of the local backend that differ between Linux, macOS and Windows."""
 
 import contextlib
 import ctypes
 import errno
 import os
-import re
 import sys
 from collections.abc import Sequence
 
@@ -14,17 +13,38 @@ _RENAME_EXCHANGE = 2
 _SYNC_FILE_RANGE_WRITE = 2
 _MAX_IOVECS = 1024
 _UNSUPPORTED = (errno.EINVAL, errno.ENOSYS, errno.ENOTSUP)
-_MOUNT_TABLE = "/proc/self/mounts"
-_OBJECT_STORE_MOUNT = re.compile(r"gcsfuse|s3fs|mountpoint|rclone|blobfuse|goofys|geesefs")
+_SHARING_VIOLATIONS = (32, 33)
+_ACCESS_DENIED = 5
+_BINARY = getattr(os, "O_BINARY", 0)
 
-_libc = ctypes.CDLL(None, use_errno=True)
+CREATING = os.O_WRONLY | os.O_CREAT | os.O_EXCL | _BINARY
+
+_libc = ctypes.CDLL(None, use_errno=True) if sys.platform == "linux" else None
 _renameat2 = getattr(_libc, "renameat2", None)
 _sync_file_range = getattr(_libc, "sync_file_range", None)
 
 
+def open_to_read(path: str) -> int:
+    try:
+        # Without O_NONBLOCK, a FIFO planted in a checkpoint would hang the open.
+        return os.open(path, os.O_RDONLY | getattr(os, "O_NONBLOCK", 0) | _BINARY)
+    except PermissionError:
+        if os.path.isdir(path):  # Windows opens none.
+            raise FileNotFoundError(errno.ENOENT, "Not a file", path) from None
+        raise
+
+
+def is_in_use(error: OSError) -> bool:
+    """Windows refuses to move, replace or delete what someone has open, as a virus scanner may."""
+    code = getattr(error, "winerror", None)
+    return code in _SHARING_VIOLATIONS or (code == _ACCESS_DENIED and error.filename2 is not None)
+
+
 def rename_without_replacing(source: str, destination: str) -> None:
     """Moves a file, or raises `FileExistsError`."""
-    if not _rename_with(_RENAME_NOREPLACE, source, destination):
+    if sys.platform == "win32":
+        os.rename(source, destination)
+    elif not _rename_with(_RENAME_NOREPLACE, source, destination):
         os.link(source, destination)
         os.unlink(source)
 
@@ -66,6 +86,7 @@ def sync(descriptor: int) -> None:
 
 def sync_directory(path: str) -> None:
     # A directory that is gone was pruned or moved by someone who synced its parent.
+    # Windows refuses to open one.
     with contextlib.suppress(FileNotFoundError, PermissionError):
         descriptor = os.open(path, os.O_RDONLY)
         try:
@@ -82,7 +103,7 @@ def read_fully(descriptor: int, buffers: Sequence[memoryview], offset: int) -> b
     views = [buffer for buffer in buffers if buffer.nbytes]
     first = 0
     while first < len(views):
-        count = os.preadv(descriptor, views[first : first + _MAX_IOVECS], offset)
+        count = _read_some(descriptor, views[first : first + _MAX_IOVECS], offset)
         if count == 0:
             return False
         offset += count
@@ -94,18 +115,9 @@ def read_fully(descriptor: int, buffers: Sequence[memoryview], offset: int) -> b
     return True
 
 
-def is_object_store_mount(path: str) -> bool:
-    """Tells whether `path` is in a bucket mounted with FUSE, which renames object by object."""
-    try:
-        with open(_MOUNT_TABLE, errors="surrogateescape") as table:
-            mounts = [line.split()[:3] for line in table]
-    except OSError:
-        return False
-    path = os.path.realpath(path).rstrip("/") + "/"
-    deepest, is_bucket = -1, False
-    for device, escaped, kind in mounts:
-        point = re.sub(r"\\([0-7]{3})", lambda match: chr(int(match[1], 8)), escaped).rstrip("/")
-        if path.startswith(point + "/") and len(point) >= deepest:
-            deepest = len(point)
-            is_bucket = "fuse" in kind and bool(_OBJECT_STORE_MOUNT.search(f"{device} {kind}"))
-    return is_bucket
+def _read_some(descriptor: int, buffers: Sequence[memoryview], offset: int) -> int:
+    if hasattr(os, "preadv"):
+        return os.preadv(descriptor, buffers, offset)
+    with open(descriptor, "rb", buffering=0, closefd=False) as file:
+        file.seek(offset)
+        return file.readinto(buffers[0].cast("B"))

@@ -1,10 +1,12 @@
-"""Paths and `file://` URLs: one file for each object, on a POSIX filesystem."""
+"""Paths and `file://` URLs: one file for each object, on a disk or a mount."""
 
 import contextlib
 import errno
 import os
-import shutil
+import pathlib
+import re
 import stat
+import sys
 import time
 import uuid
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -29,18 +31,20 @@ from ckptfs import (
     UnsupportedError,
     Url,
 )
-from ckptfs_backends import _file_lock, _posix
+from ckptfs_backends import _directories, _file_lock, _mounts, _posix
+from ckptfs_backends._directories import ABSENT, STAGING
 
-_STAGING = ".ckptfs-staging-"
-_LOCK = _STAGING + "lock"
+_LOCK = STAGING + "lock"
 _WRITEBACK_BYTES = 8 << 20
-_MKDIR_TRIES = 20
-_ABSENT = (FileNotFoundError, NotADirectoryError)
+# Windows reads these as paths, streams or devices, or drops them from a name.
+_MISREAD = re.compile(r'[\\:*?"<>|]|[. ](/|$)|(^|/)(con|prn|aux|nul|com\d|lpt\d)($|[./])', re.I)
 _ERRORS: dict[int | None, type[StorageError]] = {
     errno.EACCES: PermissionDeniedError,
     errno.EPERM: PermissionDeniedError,
     errno.EROFS: PermissionDeniedError,
     errno.ENAMETOOLONG: InvalidKeyError,
+    errno.ELOOP: NotFoundError,
+    errno.ENOSYS: UnsupportedError,
     errno.EAGAIN: TransientError,
     errno.ESTALE: TransientError,
     errno.ETIMEDOUT: TransientError,
@@ -70,24 +74,28 @@ class LocalStorage(Storage):
 
     @classmethod
     def from_url(cls, url: Url) -> Location:
-        # Rooted at "/" so that a location can reach its parent and its siblings.
-        storage = cls("/")
-        storage._set_home("/" + url.path)
-        return storage / url.path
+        # Rooted at the top, so that a location can reach its parent and its siblings.
+        path = pathlib.PurePath(os.sep, url.path)
+        storage = cls(path.anchor)
+        storage._set_home(str(path))
+        return storage / "/".join(path.parts[1:])
 
     def _set_home(self, path: str) -> None:
         """Names the directory that the user chose: its mount counts, and it is never pruned."""
-        self._home = path.rstrip("/") + "/"
+        self._home = os.path.join(path, "")
+        self._mount = _mounts.mount_of(path)
         self.capabilities = type(self).capabilities
-        if _posix.is_object_store_mount(path):
+        if not self._mount.is_posix:
             self.capabilities = replace(
-                self.capabilities, atomic_rename=False, exclusive_create=False
+                self.capabilities, atomic_rename=False, exclusive_create=False, durable=False
             )
 
     def local_path(self, key: str) -> str:
         if key.startswith("/") or ".." in key.split("/"):
             raise InvalidKeyError(f"{key!r} leads out of {self._root}")
-        return os.path.join(self._root, key) if key else self._root
+        if sys.platform == "win32" and _MISREAD.search(key):
+            raise InvalidKeyError(f"{key!r} is not a file name on Windows")
+        return os.path.join(self._root, key.replace("/", os.sep)) if key else self._root
 
     def read(self, key: str, offset: int = 0, length: int | None = None) -> Buffer:
         with self._reading(key, offset, length) as (descriptor, length):
@@ -111,17 +119,17 @@ class LocalStorage(Storage):
 
     def compare_and_swap(self, key: str, expected: bytes, data: bytes) -> bool:
         path = self.local_path(key)
-        if not self.capabilities.exclusive_create:
-            raise UnsupportedError(f"{path}: this mount has no locks that other machines see")
+        if not (self._mount.shares_locks and _file_lock.is_available()):
+            raise UnsupportedError(f"{path}: this filesystem has no locks that other machines see")
         if not self._holds(key, expected):
             return False
         directory, swapped = os.path.dirname(path), False
         with self._staged(key, Parts([data])) as staging, _translated(path):
-            with contextlib.suppress(*_ABSENT), _file_lock.held(os.path.join(directory, _LOCK)):
+            with contextlib.suppress(*ABSENT), _file_lock.held(os.path.join(directory, _LOCK)):
                 if self._holds(key, expected):
                     _posix.replace_existing(staging, path)
                     swapped = True
-            with contextlib.suppress(*_ABSENT):
+            with contextlib.suppress(*ABSENT):
                 os.unlink(staging)
             self._prune(directory)
         return swapped
@@ -129,7 +137,7 @@ class LocalStorage(Storage):
     def is_link(self, key: str) -> bool:
         path = self.local_path(key)
         with _translated(path):
-            return bool(key) and _is_link(path)
+            return bool(key) and _directories.is_link(path)
 
     def size(self, key: str) -> int:
         path = self.local_path(key)
@@ -138,40 +146,40 @@ class LocalStorage(Storage):
 
     def list_objects(self, prefix: str = "") -> Iterable[Entry]:
         path = self.local_path(prefix)
-        skip = len(self._root.rstrip("/")) + 1
+        start = f"{prefix}/" if prefix else ""
         with _translated(path):
             return [
-                Entry(file.path[skip:], status.st_size, status.st_mtime)
-                for file, status in _files_below(path)
-                if not file.name.startswith(_STAGING)
+                Entry(start + name, status.st_size, status.st_mtime)
+                for name, status in _directories.files_below(path)
+                if not _is_staging(name)
             ]
 
     def children(self, prefix: str = "") -> Iterable[str]:
         path = self.local_path(prefix)
         with _translated(path):
             return [
-                child.name if _is_file(child) else child.name + "/"
-                for child in _scan(path)
-                if not child.name.startswith(_STAGING)
-                and (_is_file(child) or _may_hold_objects(child.path))
+                child.name if _directories.is_file(child) else child.name + "/"
+                for child in _directories.scan(path)
+                if not child.name.startswith(STAGING)
+                and (_directories.is_file(child) or _directories.may_hold_objects(child.path))
             ]
 
     def delete(self, key: str) -> None:
         path = self.local_path(key)
-        with _translated(path), contextlib.suppress(*_ABSENT):
-            if _is_link(path) or not os.path.isdir(path):
+        with _translated(path), contextlib.suppress(*ABSENT):
+            if _directories.is_link(path) or not os.path.isdir(path):
                 os.unlink(path)
                 self._prune(os.path.dirname(path))
 
     def delete_tree(self, prefix: str) -> None:
         path = self.local_path(prefix)
         with _translated(path):
-            if prefix and (_is_link(path) or os.path.isdir(path)):
-                _remove_tree(path)
+            if prefix and (_directories.is_link(path) or os.path.isdir(path)):
+                _directories.remove_tree(path)
                 self._prune(os.path.dirname(path))
             elif not prefix:
-                for child in _scan(path):
-                    _remove_tree(child.path)
+                for child in _directories.scan(path):
+                    _directories.remove_tree(child.path)
                 _posix.sync_directory(path)
 
     def rename_tree(self, source: str, destination: str) -> None:
@@ -179,10 +187,10 @@ class LocalStorage(Storage):
         if not self.capabilities.atomic_rename:
             raise UnsupportedError(f"{old}: this mount cannot rename a directory atomically")
         with _translated(old, absent=NotFoundError):
-            if not _may_hold_objects(old):
+            if not _directories.may_hold_objects(old):
                 raise NotFoundError(f"{old} does not exist")
-            _make_directories(os.path.dirname(new))
-            _remove_empty_tree(new)
+            _directories.make_parents(new)
+            _directories.remove_empty_tree(new)
             try:
                 # POSIX renames a directory only onto nothing or an empty one, on any filesystem.
                 os.rename(old, new)
@@ -196,10 +204,11 @@ class LocalStorage(Storage):
     def sweep(self, prefix: str, older_than: float) -> None:
         path = self.local_path(prefix)
         with _translated(path):
-            for file, status in list(_files_below(path)):
-                if file.name.startswith(_STAGING) and time.time() - status.st_mtime >= older_than:
-                    _remove_staging(file.path)
-                    self._prune(os.path.dirname(file.path))
+            for name, status in list(_directories.files_below(path)):
+                if _is_staging(name) and time.time() - status.st_mtime >= older_than:
+                    file = os.path.normpath(os.path.join(path, name))
+                    _remove_staging(file)
+                    self._prune(os.path.dirname(file))
 
     def _holds(self, key: str, expected: bytes) -> bool:
         try:
@@ -214,13 +223,18 @@ class LocalStorage(Storage):
     def _staged(self, key: str, parts: Parts) -> Iterator[str]:
         """Gives a hidden, synced file beside the key's own, and removes it after a failure."""
         path = self.local_path(key)
-        if _STAGING in key:
-            raise InvalidKeyError(f"{path}: names with {_STAGING!r} are reserved")
+        if STAGING in key:
+            raise InvalidKeyError(f"{path}: names with {STAGING!r} are reserved")
+        if self._mount.is_mountpoint_for_s3:
+            raise UnsupportedError(
+                f"{path} is on Mountpoint for S3, which cannot rename a file, so a write could be "
+                "left half done. Save to the bucket's s3:// URL; loading through the mount works"
+            )
         directory = os.path.dirname(path)
-        staging = os.path.join(directory, _STAGING + uuid.uuid4().hex)
+        staging = os.path.join(directory, STAGING + uuid.uuid4().hex)
         try:
             with _translated(path):
-                descriptor = _create(staging)
+                descriptor = _directories.create_file(staging)
             try:
                 _write_synced(descriptor, parts, path)
             finally:
@@ -237,8 +251,7 @@ class LocalStorage(Storage):
     def _reading(self, key: str, offset: int, length: int | None) -> Iterator[tuple[int, int]]:
         path = self.local_path(key)
         with _translated(path, absent=NotFoundError):
-            # Without O_NONBLOCK, a FIFO planted in a checkpoint would hang the open.
-            descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+            descriptor = _posix.open_to_read(path)
             try:
                 size = _file_size(os.fstat(descriptor), path)
                 end = size if length is None else offset + length
@@ -264,22 +277,21 @@ def _translated(path: str, absent: type[StorageError] = StorageError) -> Iterato
     except CkptfsError:
         raise
     except OSError as error:
-        cls = absent if isinstance(error, _ABSENT) else _ERRORS.get(error.errno, StorageError)
+        cls = absent if isinstance(error, ABSENT) else _ERRORS.get(error.errno, StorageError)
+        if _posix.is_in_use(error):
+            cls = TransientError
         raise cls(error.errno, error.strerror or str(error), path) from error
     except ValueError as error:
         raise InvalidKeyError(f"{path!r} is not a valid file name: {error}") from error
 
 
-def _is_link(path: str) -> bool:
-    try:
-        return stat.S_ISLNK(os.lstat(path).st_mode)
-    except _ABSENT:
-        return False
+def _is_staging(name: str) -> bool:
+    return name.rpartition("/")[2].startswith(STAGING)
 
 
 def _remove_staging(path: str) -> None:
-    with contextlib.suppress(UnsupportedError, *_ABSENT):
-        if os.path.basename(path) == _LOCK:
+    with contextlib.suppress(UnsupportedError, *ABSENT):
+        if os.path.basename(path) == _LOCK and _file_lock.is_available():
             # Only its holder may remove a lock file.
             with _file_lock.held_if_free(path):
                 return
@@ -290,26 +302,6 @@ def _file_size(status: os.stat_result, path: str) -> int:
     if not stat.S_ISREG(status.st_mode):
         raise NotFoundError(f"{path} is not a file")
     return status.st_size
-
-
-def _create(path: str) -> int:
-    # Another thread or process may prune the directory between its making and its use.
-    for _ in range(_MKDIR_TRIES):
-        with contextlib.suppress(FileNotFoundError):
-            try:
-                _make_directories(os.path.dirname(path))
-                return os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)
-            except NotADirectoryError:
-                raise InvalidKeyError(f"{os.path.dirname(path)} is not a directory") from None
-    raise StorageError(f"cannot create {os.path.dirname(path)}; is it behind a broken link?")
-
-
-def _make_directories(path: str) -> None:
-    if not os.path.isdir(path):
-        _make_directories(os.path.dirname(path))
-        with contextlib.suppress(FileExistsError):
-            os.mkdir(path)
-        _posix.sync_directory(os.path.dirname(path))
 
 
 def _write_synced(descriptor: int, parts: Parts, path: str) -> None:
@@ -329,82 +321,9 @@ def _write_synced(descriptor: int, parts: Parts, path: str) -> None:
 
 
 def _publish(staging: str, path: str, if_absent: bool) -> None:
-    if os.path.isdir(path) and not _remove_empty_tree(path):
+    if os.path.isdir(path) and not _directories.remove_empty_tree(path):
         raise InvalidKeyError(f"{path} is a directory, so it cannot also be a file")
     try:
         (_posix.rename_without_replacing if if_absent else os.replace)(staging, path)
     except FileExistsError:
         raise AlreadyExistsError(f"{path} exists") from None
-
-
-def _scan(path: str) -> list[os.DirEntry[str]]:
-    try:
-        with os.scandir(path) as children:
-            return list(children)
-    except _ABSENT:
-        return []
-
-
-def _is_file(child: os.DirEntry[str]) -> bool:
-    try:
-        return child.is_file()
-    except OSError as error:
-        if not _leads_nowhere(error):
-            raise
-        return False
-
-
-def _leads_nowhere(error: OSError) -> bool:
-    return isinstance(error, _ABSENT) or error.errno == errno.ELOOP
-
-
-def _files_below(path: str) -> Iterator[tuple[os.DirEntry[str], os.stat_result]]:
-    directories = [path]
-    while directories:
-        for child in _scan(directories.pop()):
-            if child.is_dir(follow_symlinks=False):
-                directories.append(child.path)
-            elif _is_file(child):
-                with contextlib.suppress(*_ABSENT):
-                    yield child, child.stat()
-
-
-def _may_hold_objects(path: str) -> bool:
-    try:
-        with os.scandir(path) as children:
-            return any(
-                _may_hold_objects(child.path)
-                if child.is_dir(follow_symlinks=False)
-                else not child.name.startswith(_STAGING)
-                for child in children
-            )
-    except PermissionError:
-        return True  # Such as lost+found, which must not break the listing of its parent.
-    except OSError as error:
-        if not _leads_nowhere(error):
-            raise
-        return False
-
-
-def _remove_empty_tree(path: str) -> bool:
-    if os.path.islink(path) or _may_hold_objects(path):
-        return False
-    for directory, _, _ in os.walk(path, topdown=False):
-        with contextlib.suppress(OSError):
-            os.rmdir(directory)
-    return not os.path.lexists(path)
-
-
-def _remove_tree(path: str) -> None:
-    for _ in range(_MKDIR_TRIES):
-        try:
-            if os.path.islink(path) or os.path.isfile(path):
-                os.unlink(path)
-            elif os.path.lexists(path):
-                shutil.rmtree(path)
-            return
-        except OSError as error:
-            # Someone else is deleting or writing here too.
-            if error.errno not in (errno.ENOENT, errno.ENOTEMPTY):
-                raise
-    raise TransientError(f"{path} keeps changing while it is deleted")

@@ -10,7 +10,7 @@ import pytest
 import ckptfs
 from ckptfs import Parts
 from ckptfs.testing import CountingStorage
-from ckptfs_backends import _posix
+from ckptfs_backends import _mounts, _posix
 from ckptfs_backends.local import LocalStorage
 from tests.support.backends import files
 from tests.support.trees import version, which_version
@@ -90,14 +90,14 @@ def test_creation_has_one_winner_without_renameat2(storage, tmp_path, monkeypatc
 def mount(tmp_path, monkeypatch):
     """Writes the mount table: the root, then each (device, directory, type)."""
 
-    def write(*mounts):
+    def write(*mounts, options="rw"):
         lines = ["/dev/vda / ext4 rw 0 0"]
         for device, name, kind in mounts:
             point = str(tmp_path.resolve() / name).replace(" ", r"\040")
-            lines.append(f"{device} {point} {kind} rw 0 0")
+            lines.append(f"{device} {point} {kind} {options} 0 0")
         (tmp_path / "mounts").write_text("\n".join(lines) + "\n")
 
-    monkeypatch.setattr(_posix, "_MOUNT_TABLE", str(tmp_path / "mounts"))
+    monkeypatch.setattr(_mounts, "_TABLE", str(tmp_path / "mounts"))
     return write
 
 
@@ -113,6 +113,9 @@ def renames(path):
         ("mountpoint-s3", "fuse", True),
         ("remote:bucket", "fuse.rclone", True),
         ("blobfuse2", "fuse", True),
+        ("my-bucket", "fuse", True),
+        ("unheard-of", "fuse.unheard-of", True),
+        ("/dev/sdb1", "fuseblk", False),
         ("host:/", "fuse.sshfs", False),
         ("gcsfuse-host:/export", "nfs4", False),
     ],
@@ -128,6 +131,54 @@ def test_the_deepest_mount_counts_after_following_links(mount, tmp_path):
     (tmp_path / "link").symlink_to(tmp_path / "bucket")
     names = ("bucket", "link/a", "bucket/disk/a", "bucket2")
     assert [renames(tmp_path / name) for name in names] == [False, False, True, True]
+
+
+@pytest.mark.parametrize("kind", ["fuse.s3fs", "nfs4"])
+def test_opening_looks_up_no_missing_name_where_misses_are_cached(
+    mount, tmp_path, monkeypatch, kind
+):
+    def noting(call):
+        return lambda path, **options: asked.append(str(path)) or call(path, **options)
+
+    asked = []
+    mount(("b", "shared", kind))
+    (tmp_path / "shared").mkdir()
+    for name in ("stat", "lstat", "readlink"):
+        monkeypatch.setattr(os, name, noting(getattr(os, name)))
+    assert renames(tmp_path / "shared/run/1") is (kind == "nfs4")
+    assert asked and not [path for path in asked if "shared/run" in path]
+
+
+def test_a_link_on_a_network_disk_is_followed(mount, tmp_path):
+    mount(("host:/", "home", "nfs4"), ("b", "bucket", "fuse"))
+    (tmp_path / "home").mkdir()
+    (tmp_path / "home/runs").symlink_to("../bucket/runs")
+    (tmp_path / "home/loop").symlink_to("loop")
+    assert [renames(tmp_path / "home" / name) for name in ("runs/1", "loop/1")] == [False, True]
+
+
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [("fuse.s3fs", "rw"), ("fuse.sshfs", "rw"), ("nfs", "rw,nolock"), ("lustre", "localflock")],
+)
+def test_there_is_no_swap_where_a_lock_stays_on_one_machine(mount, tmp_path, kind, options):
+    mount(("b", "shared", kind), options=options)
+    storage = LocalStorage(tmp_path / "shared")
+    storage.write("a", Parts([b"old"]))
+    with pytest.raises(ckptfs.UnsupportedError, match="locks"):
+        storage.compare_and_swap("a", b"old", b"new")
+    assert storage.read("a") == b"old"
+
+
+def test_mountpoint_for_s3_loads_but_refuses_to_save(mount, tmp_path):
+    ckptfs.save(tmp_path / "bucket/old", version(1))
+    mount(("mountpoint-s3", "bucket", "fuse"))
+    before = on_disk(tmp_path)
+    for name in ("new", "old"):
+        with pytest.raises(ckptfs.UnsupportedError, match=r"Mountpoint for S3.*s3://"):
+            ckptfs.save(tmp_path / "bucket" / name, version(2), overwrite=True)
+    assert on_disk(tmp_path) == before
+    assert which_version(ckptfs.load(tmp_path / "bucket/old")) == 1
 
 
 def test_a_save_on_an_object_store_mount_commits_by_marker(mount, tmp_path):
