@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from ckptfs import _moved
 from ckptfs._storage.base import Buffer, Capabilities, Entry, Parts, Storage
+from ckptfs._storage.layer import Layer
 from ckptfs._storage.location import Location, locate
 from ckptfs._storage.registry import register_backend
 from ckptfs._storage.retry import retry
@@ -88,8 +89,8 @@ __all__ = [
     "AlreadyExistsError", "BackendError", "Best", "Buffer", "Capabilities", "Checkpoint",
     "CheckpointError", "CheckpointManager", "CkptfsError", "CorruptCheckpointError", "Entry",
     "IncompleteCheckpointError", "InvalidArgumentError", "InvalidKeyError", "InvalidUrlError",
-    "Location", "LockedError", "NotACheckpointError", "NotFoundError", "OutOfRangeError", "Parts",
-    "PendingSave", "PermissionDeniedError", "Problem", "ProcessError", "Report", "Storage",
+    "Layer", "Location", "LockedError", "NotACheckpointError", "NotFoundError", "OutOfRangeError",
+    "Parts", "PendingSave", "PermissionDeniedError", "Problem", "ProcessError", "Report", "Storage",
     "StorageError", "StoredArray", "TransientError", "TreeMismatchError", "UnsupportedError",
     "UnsupportedLeafError", "Url", "cleanup", "copy", "delete", "load", "locate", "open",
     "register_backend", "retry", "save", "save_async", "verify",

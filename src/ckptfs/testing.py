@@ -8,11 +8,11 @@ print(counted.calls, counted.peak_in_flight)
 import collections
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable
 from typing import TypeVar
 
-from ckptfs._storage.base import Buffer, Entry, Parts, Storage
+from ckptfs._storage.base import Storage
+from ckptfs._storage.layer import Call, Layer
 from ckptfs.errors import TransientError
 
 __all__ = ["Call", "CountingStorage", "FaultyStorage", "SlowStorage", "StorageWrapper"]
@@ -20,122 +20,15 @@ __all__ = ["Call", "CountingStorage", "FaultyStorage", "SlowStorage", "StorageWr
 T = TypeVar("T")
 
 
-@dataclass
-class Call:
-    """One storage call. `nbytes` is what it has read or written so far."""
-
-    method: str
-    key: str
-    nbytes: int = 0
-
-
-class StorageWrapper(Storage):
+class StorageWrapper(Layer):
     """Passes every call to `inner` through `intercept`, which subclasses override.
 
-    Where `inner` derives a method from the basic five, each underlying call is intercepted.
+    It is a `Layer` that trusts an overriding `write` to stream, and so keeps `streaming_writes`.
     """
 
     def __init__(self, inner: Storage) -> None:
-        self.inner = inner
+        super().__init__(inner)
         self.capabilities = inner.capabilities
-
-    def intercept(self, call: Call, proceed: Callable[[], T]) -> T:
-        """Runs around each call; `proceed()` performs it."""
-        return proceed()
-
-    def read(self, key: str, offset: int = 0, length: int | None = None) -> Buffer:
-        call = Call("read", key)
-
-        def proceed() -> Buffer:
-            data = self.inner.read(key, offset, length)
-            call.nbytes = memoryview(data).nbytes
-            return data
-
-        return self.intercept(call, proceed)
-
-    def write(self, key: str, parts: Parts, *, if_absent: bool = False) -> None:
-        call = Call("write", key)
-
-        def measured() -> Iterator[Buffer]:
-            for part in parts:
-                call.nbytes += memoryview(part).nbytes
-                yield part
-
-        passed_on = Parts(measured(), parts.nbytes)
-        self.intercept(call, lambda: self.inner.write(key, passed_on, if_absent=if_absent))
-
-    def size(self, key: str) -> int:
-        return self.intercept(Call("size", key), lambda: self.inner.size(key))
-
-    def list_objects(self, prefix: str = "") -> Iterable[Entry]:
-        call = Call("list_objects", prefix)
-        return self.intercept(call, lambda: list(self.inner.list_objects(prefix)))
-
-    def delete(self, key: str) -> None:
-        self.intercept(Call("delete", key), lambda: self.inner.delete(key))
-
-    def read_into(self, key: str, buffers: Sequence[memoryview], offset: int = 0) -> None:
-        if not self._overrides("read_into"):
-            return super().read_into(key, buffers, offset)
-        call = Call("read_into", key)
-
-        def proceed() -> None:
-            self.inner.read_into(key, buffers, offset)
-            call.nbytes = sum(buffer.nbytes for buffer in buffers)
-
-        return self.intercept(call, proceed)
-
-    def children(self, prefix: str = "") -> Iterable[str]:
-        if not self._overrides("children"):
-            return super().children(prefix)
-        return self.intercept(Call("children", prefix), lambda: list(self.inner.children(prefix)))
-
-    def exists(self, key: str) -> bool:
-        if not self._overrides("exists"):
-            return super().exists(key)
-        return self.intercept(Call("exists", key), lambda: self.inner.exists(key))
-
-    def delete_tree(self, prefix: str) -> None:
-        if not self._overrides("delete_tree"):
-            return super().delete_tree(prefix)
-        return self.intercept(Call("delete_tree", prefix), lambda: self.inner.delete_tree(prefix))
-
-    def rename_tree(self, source: str, destination: str) -> None:
-        call = Call("rename_tree", source)
-        self.intercept(call, lambda: self.inner.rename_tree(source, destination))
-
-    def compare_and_swap(self, key: str, expected: bytes, data: bytes) -> bool:
-        if not self._overrides("compare_and_swap"):
-            return super().compare_and_swap(key, expected, data)
-        call = Call("write", key)
-
-        def proceed() -> bool:
-            call.nbytes = len(data)
-            return self.inner.compare_and_swap(key, expected, data)
-
-        return self.intercept(call, proceed)
-
-    def is_link(self, key: str) -> bool:
-        if not self._overrides("is_link"):
-            return False
-        return self.intercept(Call("is_link", key), lambda: self.inner.is_link(key))
-
-    def sweep(self, prefix: str, older_than: float) -> None:
-        if self._overrides("sweep"):
-            self.intercept(Call("sweep", prefix), lambda: self.inner.sweep(prefix, older_than))
-
-    def local_path(self, key: str) -> str | None:
-        return self.inner.local_path(key)
-
-    def close(self) -> None:
-        self.inner.close()
-
-    def _overrides(self, method: str) -> bool:
-        if isinstance(self.inner, StorageWrapper) and (
-            getattr(type(self.inner), method) is getattr(StorageWrapper, method)
-        ):
-            return self.inner._overrides(method)
-        return getattr(type(self.inner), method) is not getattr(Storage, method)
 
 
 class FaultyStorage(StorageWrapper):

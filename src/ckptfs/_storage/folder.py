@@ -1,4 +1,4 @@
-"""The one door from the core to a backend: key checks, retries and error context."""
+"""The one door from the core to a backend: objects by relative name, with keys checked."""
 
 from __future__ import annotations
 
@@ -7,14 +7,14 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import Any, TypeVar
 
-from ckptfs._storage import keys
+from ckptfs._storage import keys, layer
 from ckptfs._storage.base import Buffer, Capabilities, Entry, Parts, Storage
+from ckptfs._storage.calls import Caller
+from ckptfs._storage.gate import Kind
 from ckptfs._storage.location import Location, commits_by_rename
-from ckptfs._storage.retry import retry
 from ckptfs._storage.threads import parallel_map
 from ckptfs.errors import (
     AlreadyExistsError,
-    CkptfsError,
     NotFoundError,
     OutOfRangeError,
     PermissionDeniedError,
@@ -61,8 +61,15 @@ class Folder:
     @property
     def reads_files_in_place(self) -> bool:
         """Whether `read_into` goes from a local file to the buffers with no copy in between."""
-        is_native = type(self.location.storage).read_into is not Storage.read_into
-        return is_native and isinstance(self.location, os.PathLike)
+        return layer.reads_files_in_place(self.location.storage, self.location.key)
+
+    @property
+    def path_on_disk(self) -> str | None:
+        """The directory beneath any layers, to find mounts, links and empty directories by.
+
+        Unlike `os.fspath`, it must not be used to read, write or delete.
+        """
+        return layer.path_on_disk(self.location.storage, self.location.key)
 
     def with_retries(self, seconds: float) -> Folder:
         return Folder(self.location, seconds)
@@ -77,7 +84,7 @@ class Folder:
 
     def read(self, name: str, offset: int = 0, length: int | None = None) -> bytes:
         key = self._key(name)
-        return bytes(self._call(name, lambda storage: storage.read(key, offset, length)))
+        return bytes(self._call(name, lambda storage: storage.read(key, offset, length), Kind.READ))
 
     def read_if_present(self, name: str) -> bytes | None:
         try:
@@ -87,22 +94,13 @@ class Folder:
 
     def read_into(self, name: str, buffers: Sequence[memoryview], offset: int) -> None:
         key = self._key(name)
-        self._call(name, lambda storage: storage.read_into(key, buffers, offset))
+        self._call(name, lambda storage: storage.read_into(key, buffers, offset), Kind.READ)
 
     def write(
         self, name: str, content: Buffer | Callable[[], Parts], *, if_absent: bool = False
     ) -> None:
         """Writes bytes, or the parts that `content` makes afresh for each try."""
-        key = self._key(name)
-        limit = self.capabilities.max_object_bytes
-
-        def write(storage: Storage) -> None:
-            parts = content() if callable(content) else Parts([content])
-            if limit is not None and (parts.nbytes or 0) > limit:
-                raise UnsupportedError(f"{parts.nbytes} bytes exceed max_object_bytes={limit}")
-            storage.write(key, parts, if_absent=if_absent)
-
-        self._call(name, write)
+        self._caller(name).write(self._key(name), content, if_absent=if_absent)
 
     def create(self, name: str, content: Callable[[], Parts]) -> None:
         """Writes without replacing, where the storage can. The same bytes already there will do."""
@@ -129,7 +127,7 @@ class Folder:
 
     def size(self, name: str) -> int:
         key = self._key(name)
-        return self._call(name, lambda storage: storage.size(key))
+        return self._call(name, lambda storage: storage.size(key), Kind.READ)
 
     def exists(self, name: str) -> bool:
         key = self._key(name)
@@ -143,13 +141,13 @@ class Folder:
 
     def can_be_renamed(self) -> bool:
         """Tells whether this folder commits, and is deleted, by renaming it."""
-        is_mount = isinstance(self.location, os.PathLike) and os.path.ismount(self.location)
+        is_mount = (path := self.path_on_disk) is not None and os.path.ismount(path)
         has_room = 0 < len(self.name.encode(errors="replace")) <= _LONGEST_RENAMED_NAME
         return commits_by_rename(self.location) and has_room and not is_mount
 
     def exists_on_disk(self) -> bool:
         """Sees even an empty local directory, which the storage contract hides."""
-        return isinstance(self.location, os.PathLike) and os.path.lexists(self.location)
+        return (path := self.path_on_disk) is not None and os.path.lexists(path)
 
     def entries(self) -> dict[str, Entry]:
         """Every object below, by relative name. A name that leads elsewhere is an error."""
@@ -195,18 +193,8 @@ class Folder:
     def _key(self, name: str) -> str:
         return keys.join(self.location.key, keys.check_key(name))
 
-    def _call(self, name: str, call: Callable[[Storage], T]) -> T:
-        storage = self.location.storage
-        try:
-            return retry(lambda: call(storage), self._retry_seconds)
-        except StorageError as error:
-            place = str(self.location / name)
-            if place not in str(error) and error.errno is None:
-                error.args = (f"{place}: {error}",)
-            raise
-        except (CkptfsError, MemoryError):
-            raise
-        except Exception as error:
-            # A backend's own exception says nothing sure, so it never counts as "not found".
-            place = str(self.location / name)
-            raise StorageError(f"{place}: {type(error).__name__}: {error}") from error
+    def _call(self, name: str, call: Callable[[Storage], T], kind: Kind = Kind.BRIEF) -> T:
+        return self._caller(name).call(call, kind)
+
+    def _caller(self, name: str) -> Caller:
+        return Caller(self.location.storage, lambda: self.location / name, self._retry_seconds)

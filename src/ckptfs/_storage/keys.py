@@ -4,6 +4,9 @@ import re
 
 from ckptfs.errors import InvalidKeyError
 
+# An empty object that makes its folder exist where there are no directories.
+PLACEHOLDER = ".ckptfs-folder"
+
 _MALFORMED = re.compile(r"(?:\A|/)\.{0,2}(?:/|\Z)|\x00")
 
 

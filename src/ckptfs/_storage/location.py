@@ -4,61 +4,69 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import functools
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
-from typing import Any, TypeAlias
+from typing import Any, Self, TypeAlias
 
-from ckptfs._storage import keys, registry
+from ckptfs._storage import keys
+from ckptfs._storage.address import Address, Wrap, resolve
 from ckptfs._storage.base import Storage
-from ckptfs._storage.options import may_show, values
-from ckptfs._storage.url import Url, parse_url
-from ckptfs.errors import BackendError, InvalidUrlError, UnsupportedError
-
-# The backend registered under this scheme also serves `fsspec+x://` and schemes nobody claims.
-_FALLBACK_SCHEME = "fsspec"
+from ckptfs._storage.forks import ProcessLocal
+from ckptfs._storage.opening import open_address, root_path, wrapped
+from ckptfs._storage.paths import PathMethods
+from ckptfs.errors import InvalidArgumentError, InvalidUrlError, UnsupportedError
 
 
 class _Connection:
-    """The storage behind a URL, opened again after a pickle, a fork or a close."""
+    """The storage behind a URL, opened again after a pickle, a fork or a close.
 
-    def __init__(self, url: Url) -> None:
-        self.url = url
-        opened = _open(url)
-        self.key = opened.key
-        self._storages = {os.getpid(): opened.storage}
+    Pickles name this class and hold its state, so both must stay readable.
+    """
+
+    def __init__(self, address: Address) -> None:
+        self._connect(address, os.urandom(16))
+        self.key = self._opened.get().key
+
+    def _connect(self, address: Address, token: bytes) -> None:
+        self.address = address
+        # Shared with its unpickled copies, whose credentials may be objects that equal no other.
+        self.token = token
+        self._opened = ProcessLocal(functools.partial(open_address, address))
 
     @property
     def storage(self) -> Storage:
-        pid = os.getpid()
-        if (storage := self._storages.get(pid)) is None:
-            storage = self._storages.setdefault(pid, _open(self.url).storage)
-        return storage
+        return self._opened.get().storage
 
     def close(self) -> None:
-        if (storage := self._storages.pop(os.getpid(), None)) is not None:
-            storage.close()
+        if (opened := self._opened.pop()) is not None:
+            opened.storage.close()
 
-    def url_of(self, key: str) -> Url | None:
-        """The URL of another key, if the backend took its key from the end of the URL's path."""
+    def address_of(self, key: str) -> Address | None:
         if key == self.key:
-            return self.url
-        if self.key and not f"/{self.url.path}".endswith(f"/{self.key}"):
-            return None
-        base = self.url.path.removesuffix(self.key).rstrip("/")
-        return replace(self.url, path=keys.join(base, key))
+            return self.address
+        root = root_path(self.address.url.path, self.key)
+        return None if root is None else self.address.at(keys.join(root, key))
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**self.__dict__, "_storages": {}}
+        return {"address": self.address, "token": self.token, "key": self.key}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        # Version 0.1.0 pickled only a URL and a key.
+        address = state.get("address") or Address(state["url"])
+        self._connect(address, state.get("token") or os.urandom(16))
+        self.key = state["key"]
 
 
-class Location:
+class Location(PathMethods):
     """A storage and a key. The empty key is the storage's root.
 
         run = ckptfs.locate("gs://bucket/runs/a")    # or: storage / "runs/a"
         ckptfs.save(run / "100", tree)
 
-    It is an `os.PathLike` exactly when the storage has a `local_path`.
+    It has pathlib's everyday methods, and is an `os.PathLike` exactly when the storage has a
+    `local_path`.
     """
 
     _source: Storage | _Connection
@@ -82,35 +90,45 @@ class Location:
         return keys.basename(self._key)
 
     @property
-    def parent(self) -> Location:
+    def parent(self) -> Self:
         """One level up; the root is its own parent."""
         return self._at(keys.dirname(self._key))
 
     @property
     def url(self) -> str | None:
         """The URL without secrets, or None for a location not made from one."""
-        url = self._source.url_of(self._key) if isinstance(self._source, _Connection) else None
-        return None if url is None else str(url)
+        address = self._address()
+        return None if address is None else str(address)
 
-    def __truediv__(self, key: str) -> Location:
+    def __truediv__(self, key: str) -> Self:
         return self._at(keys.join(self._key, keys.check_key(key))) if key != "" else self
 
-    def _at(self, key: str) -> Location:
+    def _at(self, key: str) -> Self:
         moved = copy.copy(self)
         moved._key = key
         return moved
 
+    def _address(self) -> Address | None:
+        return self._source.address_of(self._key) if isinstance(self._source, _Connection) else None
+
     def _identity(self) -> object:
         if isinstance(self, _LocalLocation):
             return os.fspath(self)
-        url = self._source.url_of(self._key) if isinstance(self._source, _Connection) else None
-        return url or (id(self._source), self._key)
+        address = self._address()
+        return address.identity() if address else (id(self._source), self._key)
+
+    def _shares_storage_with(self, other: Location) -> bool:
+        ours, theirs = self._source, other._source
+        if isinstance(ours, _Connection) and isinstance(theirs, _Connection):
+            return ours.token == theirs.token or ours.storage is theirs.storage
+        return self.storage is other.storage
 
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, Location):
             return NotImplemented
-        same_storage = self._key == other._key and self.storage is other.storage
-        return same_storage or self._identity() == other._identity()
+        if self._key == other._key and self._shares_storage_with(other):
+            return True
+        return self._identity() == other._identity()
 
     def __hash__(self) -> int:
         return hash(self.name)
@@ -136,32 +154,34 @@ class _LocalLocation(Location):
 Where: TypeAlias = str | os.PathLike[str] | Location | Storage
 
 
-def locate(where: Where, **options: Any) -> Location:
+def locate(where: Where, *, layers: Iterable[Wrap] = (), **options: Any) -> Location:
     """Opens a URL or a path.
 
         ckptfs.locate("gs://bucket/runs/a?project=p", token=credentials)
 
-    Keywords add to the URL's options and are the place for secrets. The caller owns the storage,
+    Keywords add to the URL's options and are the place for secrets. Each of `layers` takes a
+    storage and returns one that wraps it; the first is outermost. The caller owns the storage,
     and may `close()` it when done.
     """
-    if isinstance(where, Location | Storage):
-        if options:
-            raise InvalidUrlError("options go with a URL, not with a storage that is already open")
-        return where if isinstance(where, Location) else Location(where)
-    url = parse_url(where)
-    backend = registry.find_backend(url.scheme)
-    declared = (backend.url_options if backend else None) or {}
-    given = {**url.options, **options}
-    shown = (n for n in given if may_show(n, given[n], declared.get(n), typed=n not in options))
-    url = replace(url, options=given, shown=frozenset(shown))
-    if url.options.get("commit", "marker") not in ("rename", "marker"):
-        raise InvalidUrlError(f"{url}: option 'commit' must be 'rename' or 'marker'")
-    connection = _Connection(url)
+    if not isinstance(layers, Iterable) or not all(map(callable, wraps := tuple(layers))):
+        raise InvalidArgumentError("layers must be a list of Layer classes, or of functions")
+    if not isinstance(where, Location | Storage):
+        return _connected(replace(resolve(where, options), wraps=wraps))
+    if options:
+        raise InvalidUrlError("options go with a URL, not with a storage that is already open")
+    location = where if isinstance(where, Location) else Location(where)
+    if not wraps:
+        return location
+    if not isinstance(location._source, _Connection):
+        return Location(wrapped(location.storage, wraps), location.key)
+    address = location._source.address
+    return _connected(replace(address, wraps=(*wraps, *address.wraps)))._at(location.key)
+
+
+def _connected(address: Address) -> Location:
+    connection = _Connection(address)
     location = Location(connection.storage, connection.key)
     location._source = connection
-    if url.options.get("commit") == "rename" and not location.storage.capabilities.atomic_rename:
-        connection.close()
-        raise UnsupportedError(f"{url}: commit=rename needs a storage with atomic_rename")
     return location
 
 
@@ -183,39 +203,5 @@ def release(location: Location, where: Where) -> None:
 
 def commits_by_rename(location: Location) -> bool:
     source = location._source
-    forced_marker = isinstance(source, _Connection) and source.url.options.get("commit") == "marker"
-    return location.storage.capabilities.atomic_rename and not forced_marker
-
-
-def _open(url: Url) -> Location:
-    cls = registry.find_backend(url.scheme)
-    is_fallback = cls is None
-    if cls is None and (cls := registry.find_backend(_FALLBACK_SCHEME)) is None:
-        raise _unknown_scheme(url)
-    options = {name: value for name, value in url.options.items() if name != "commit"}
-    if cls.url_options is not None and (unknown := sorted(options.keys() - cls.url_options.keys())):
-        raise InvalidUrlError(
-            f"{replace(url, options={})}: unknown option {', '.join(map(repr, unknown))}. "
-            f"Known options: {', '.join(sorted([*cls.url_options, 'commit']))}"
-        )
-    try:
-        converted = values(options, cls.url_options or {})
-    except InvalidUrlError as error:
-        raise InvalidUrlError(f"{replace(url, options={})}: {error}") from None
-    try:
-        location = cls.from_url(replace(url, options=converted))
-    except UnsupportedError as error:
-        if is_fallback:
-            raise _unknown_scheme(url) from error
-        raise
-    if not isinstance(location, Location):
-        raise BackendError(f"{cls.__name__}.from_url must return a Location: `storage / key`")
-    return location
-
-
-def _unknown_scheme(url: Url) -> InvalidUrlError:
-    return InvalidUrlError(
-        f"{url}: unknown scheme {url.scheme!r}. Known schemes: "
-        f"{', '.join(s for s in registry.schemes() if s != _FALLBACK_SCHEME)}, "
-        "and fsspec+PROTOCOL for any protocol that fsspec knows"
-    )
+    options = source.address.url.options if isinstance(source, _Connection) else {}
+    return location.storage.capabilities.atomic_rename and options.get("commit") != "marker"

@@ -1,7 +1,7 @@
 """The declared options of a backend or a layer: their types, their defaults and their secrecy."""
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -47,7 +47,9 @@ class _Values(dict[str, Any]):
             raise KeyError(name)
 
 
-def values(given: Mapping[str, Any], declared: Declared) -> Mapping[str, Any]:
+def values(
+    given: Mapping[str, Any], declared: Declared, shown: Container[str]
+) -> Mapping[str, Any]:
     """The options as their backend or layer gets them: converted, and with defaults."""
     found = _Values(given)
     for name, option in declared.items():
@@ -55,8 +57,10 @@ def values(given: Mapping[str, Any], declared: Declared) -> Mapping[str, Any]:
             continue
         value = given.get(name)
         value = option.default if value is None else value
-        if value is not None:
-            found[name] = _convert(name, value, option) if isinstance(value, str) else value
+        if isinstance(value, str):
+            found[name] = _convert(name, value, option, name in shown)
+        elif value is not None:
+            found[name] = value
         else:
             found.unset |= {name}
     return found
@@ -86,10 +90,10 @@ def _is_printable(value: object) -> bool:
     return isinstance(value, str | int | float) and not re.search("[@?]", str(value))
 
 
-def _convert(name: str, text: str, option: Option) -> Any:
+def _convert(name: str, text: str, option: Option, is_shown: bool) -> Any:
     try:
         return parse_bool(text) if option.type is bool else option.type(text)
     except Exception as error:
         # A converter's message tends to repeat its input.
-        cause = f": {error}" if _is_printable(text) and not option.secret else ""
+        cause = f": {error}" if is_shown else ""
     raise InvalidUrlError(f"option {name!r} ({option.help}) is not valid{cause}")

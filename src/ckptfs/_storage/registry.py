@@ -1,21 +1,28 @@
-"""Which `Storage` class serves which URL scheme."""
+"""Which `Storage` class serves which URL scheme, and which `Layer` has which name."""
 
 import functools
 import re
 from dataclasses import dataclass
 from importlib import metadata
+from typing import TypeVar
 
 from ckptfs._storage.base import Storage
+from ckptfs._storage.layer import Layer
 from ckptfs.errors import BackendError, InvalidArgumentError
 
+S = TypeVar("S", bound=Storage)
+
 ENTRY_POINT_GROUP = "ckptfs.backends"
+LAYER_GROUP = "ckptfs.layers"
+# The backend registered under this scheme also serves `fsspec+x://` and schemes nobody claims.
+FALLBACK_SCHEME = "fsspec"
 
 _registered: dict[str, type[Storage]] = {}
 
 
 @dataclass(frozen=True)
 class Provider:
-    """An installed package's offer to serve a scheme."""
+    """An installed package's offer of a backend or a layer."""
 
     package: str
     entry_point: metadata.EntryPoint
@@ -34,10 +41,14 @@ def schemes() -> list[str]:
     return sorted({*_registered, *providers()})
 
 
+def layer_names() -> list[str]:
+    return sorted(providers(LAYER_GROUP))
+
+
 @functools.cache
-def providers() -> dict[str, list[Provider]]:
+def providers(group: str = ENTRY_POINT_GROUP) -> dict[str, list[Provider]]:
     found: dict[str, list[Provider]] = {}
-    for entry_point in metadata.entry_points(group=ENTRY_POINT_GROUP):
+    for entry_point in metadata.entry_points(group=group):
         package = entry_point.dist.name if entry_point.dist else "unknown"
         found.setdefault(entry_point.name.lower(), []).append(Provider(package, entry_point))
     return found
@@ -50,17 +61,25 @@ def find_backend(scheme: str) -> type[Storage] | None:
     offers = providers().get(scheme)
     if not offers:
         return None
+    remedy = "Uninstall one, or choose with ckptfs.register_backend"
+    return _load(offers, f"{scheme}://", "backend", Storage, remedy)  # type: ignore[type-abstract]
+
+
+def find_layer(name: str) -> type[Layer]:
+    if not (offers := providers(LAYER_GROUP).get(name)):
+        raise BackendError(f"no installed package has the layer {name!r}")
+    return _load(offers, f"{name}+", "layer", Layer, "Uninstall one")
+
+
+def _load(offers: list[Provider], name: str, kind: str, base: type[S], remedy: str) -> type[S]:
     if len({offer.entry_point.value for offer in offers}) > 1:
         rivals = " and ".join(sorted(f"{o.package} ({o.entry_point.value})" for o in offers))
-        raise BackendError(
-            f"{scheme}:// is claimed by {rivals}. Uninstall one, or choose with "
-            "ckptfs.register_backend"
-        )
-    described = f"the {scheme}:// backend of package {offers[0].package}"
+        raise BackendError(f"{name} is claimed by {rivals}. {remedy}")
+    described = f"the {name} {kind} of package {offers[0].package}"
     try:
         cls = offers[0].entry_point.load()
     except Exception as error:
         raise BackendError(f"{described} failed to import: {error}") from error
-    if not (isinstance(cls, type) and issubclass(cls, Storage)):
-        raise BackendError(f"{described} is not a Storage subclass")
+    if not (isinstance(cls, type) and issubclass(cls, base)):
+        raise BackendError(f"{described} is not a {base.__name__} subclass")
     return cls

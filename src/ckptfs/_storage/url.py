@@ -3,7 +3,7 @@
 import os
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 from urllib.parse import quote, unquote
 
@@ -13,6 +13,11 @@ from ckptfs.errors import InvalidUrlError
 _URL = re.compile(r"([A-Za-z][A-Za-z0-9+._-]*)://([^/?]*)([^?]*)(?:\?(.*))?", re.DOTALL)
 # pathlib collapses "//". One letter before the colon is a Windows drive.
 _MANGLED_URL = re.compile(r"([A-Za-z][A-Za-z0-9+._-]+):/")
+_CHAIN = re.compile(
+    r"[a-z][^?]*::[a-z][\w+.-]*:/"
+    r"|([\w.-]+\+)*((simple|file|block)cache|cached|dir|libarchive|reference|tar|zip)(://[^?]*)?::",
+    re.IGNORECASE,
+)
 _CUT_PASSWORD = re.compile(r"[^:]*://(?:[^/?]*@)?[^/?@:\[]*:(?![0-9]*[/?])[^/?@]*[/?][^@]*@")
 _HOST_AND_PORT = re.compile(r"(?:\[(.*)\]|([^:]*))(?::(.*))?", re.DOTALL)
 
@@ -93,16 +98,24 @@ class Url:
 def parse_url(where: str | os.PathLike[str]) -> Url:
     """Reads a URL or a local path. Only text that starts with `scheme://` is a URL."""
     text = _as_text(where)
+    if _CHAIN.match(text):
+        raise InvalidUrlError(
+            "a chain of fsspec URLs, joined by '::', cannot be opened. For a cache, put 'cache+' "
+            "before the scheme. Otherwise make the filesystem with fsspec, and pass it to "
+            "ckptfs_backends.fsspec.FsspecStorage. Start a local path with './'"
+        )
     if match := _URL.fullmatch(text):
         scheme, authority, path, query = match.groups()
         if _CUT_PASSWORD.match(text):
             # Its pieces would pass for a host and a path, and show in every message.
             raise InvalidUrlError("write '/' and '?' in a URL's password as %2F and %3F")
-        if scheme.lower() == "file":
-            if authority not in ("", "localhost"):
-                raise InvalidUrlError("a file URL needs three slashes, as in file:///data/run")
-            path = "/" + _absolute(unquote(path or "/", errors="surrogateescape")).lstrip("/")
-        return Url(scheme.lower(), authority, path[1:].rstrip("/"), _parse_query(query or ""))
+        url = Url(scheme.lower(), authority, path[1:].rstrip("/"), _parse_query(query or ""))
+        return as_file_url(url) if url.scheme == "file" else url
+    if re.match("[^/]*://", text):
+        raise InvalidUrlError(
+            "what stands before '://' is not a scheme; is there a space or a quote in it? "
+            "Start a local path with './'"
+        )
     if match := _MANGLED_URL.match(text):
         raise InvalidUrlError(
             f"'{match[0]}...' looks like a URL that lost a slash, as happens in pathlib.Path. "
@@ -111,6 +124,18 @@ def parse_url(where: str | os.PathLike[str]) -> Url:
     if not text:
         raise InvalidUrlError("the location is empty; use '.' for the current directory")
     return Url("file", "", _absolute(text).strip("/"))
+
+
+def is_url(where: str | os.PathLike[str]) -> bool:
+    return bool(_URL.fullmatch(_as_text(where)))
+
+
+def as_file_url(url: Url) -> Url:
+    """Decodes and normalises the path of a `file://` URL as it was typed."""
+    if url.authority not in ("", "localhost"):
+        raise InvalidUrlError("a file URL needs three slashes, as in file:///data/run")
+    path = _absolute(unquote(f"/{url.path}", errors="surrogateescape"))
+    return replace(url, path=path.strip("/"))
 
 
 def _as_text(where: object) -> str:

@@ -1,0 +1,173 @@
+"""Keeps the calls in flight on one storage within its `Capabilities.concurrency`.
+
+Each try of a call takes a place at the storage's gate, in order of arrival, and so nested maps and
+the heartbeat share the limit. The hard case is a write whose parts are read from the same storage,
+from any thread, as in a copy: if such writes held all places, their reads would wait for ever.
+So a write makes its first part before it queues. If that was seen to read, such writes leave one
+place free; where there is only one, the parts are set aside in a temporary file first.
+
+Two things open a single spare place beyond the limit, since the alternative is worse. One is a
+read that finds every place held by a write that is stuck waiting for a part: a deadlock that the
+first part did not give away. The other is a gate at which nothing has ended for a long time, where
+the heartbeat would starve. The contract lets any storage take that call.
+"""
+
+import collections
+import contextlib
+import enum
+import functools
+import itertools
+import tempfile
+import threading
+import time
+import weakref
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+
+from ckptfs._storage.base import Buffer, Parts, Storage
+from ckptfs._storage.forks import ProcessLocal
+
+_DEADLOCK_SECONDS = 2.0
+_STARVATION_SECONDS = 30.0
+_POLL_SECONDS = 0.25
+_SPOOL_PIECE_BYTES = 4 << 20
+
+
+class Kind(enum.Enum):
+    BRIEF = enum.auto()
+    READ = enum.auto()
+    STREAM = enum.auto()
+    """A write that makes its parts as it goes."""
+    SELF_FED = enum.auto()
+    """A stream whose parts are read from the same storage."""
+
+
+@dataclass(eq=False)
+class _Ticket:
+    kind: Kind
+    thread: int = field(default_factory=threading.get_ident)
+    admitted: threading.Event = field(default_factory=threading.Event)
+    making_part_since: float | None = None
+
+
+class Gate:
+    def __init__(self, limit: int) -> None:
+        self._limit = limit
+        self._lock = threading.RLock()  # A signal handler may save.
+        self._waiting: collections.deque[_Ticket] = collections.deque()
+        self._running: list[_Ticket] = []
+        self._reads = 0
+        self._last_turn = time.monotonic()
+        self._has_spare = False
+
+    @contextlib.contextmanager
+    def place(self, kind: Kind) -> Iterator[_Ticket]:
+        ticket = _Ticket(kind)
+        try:
+            self._enter(ticket)
+            while not ticket.admitted.wait(_POLL_SECONDS):
+                self._open_spare_if_stuck(ticket)
+            yield ticket
+        finally:
+            self._leave(ticket)
+
+    def stream(self, parts: Parts, write: Callable[[Parts], None]) -> None:
+        """Runs `write` in a place, with parts that may come from this storage."""
+        reads = self._reads
+        buffers = iter(parts)
+        first = list(itertools.islice(buffers, 1))
+        buffers = itertools.chain((first.pop() for _ in range(len(first))), buffers)
+        kind = Kind.STREAM if self._reads == reads else Kind.SELF_FED
+        with contextlib.ExitStack() as stack:
+            if kind is Kind.SELF_FED and self._limit == 1:
+                spool = stack.enter_context(tempfile.SpooledTemporaryFile(_SPOOL_PIECE_BYTES))
+                for buffer in buffers:
+                    spool.write(buffer)
+                spool.seek(0)
+                buffers = iter(functools.partial(spool.read, _SPOOL_PIECE_BYTES), b"")
+                kind = Kind.STREAM
+            ticket = stack.enter_context(self.place(kind))
+            write(Parts(_timed(buffers, ticket), parts.nbytes))
+
+    def _enter(self, ticket: _Ticket) -> None:
+        with self._lock:
+            self._reads += ticket.kind is Kind.READ
+            if any(t.thread == ticket.thread and not t.making_part_since for t in self._running):
+                ticket.admitted.set()  # The storage called the core, and would wait for itself.
+            else:
+                self._waiting.append(ticket)
+                self._admit()
+
+    def _leave(self, ticket: _Ticket) -> None:
+        with self._lock:
+            if ticket in self._running:
+                # The spare closes when one of the calls that made it necessary ends.
+                self._has_spare &= self._running.index(ticket) >= self._limit
+                self._running.remove(ticket)
+                self._last_turn = time.monotonic()
+            elif ticket in self._waiting:
+                self._waiting.remove(ticket)
+            self._admit()
+
+    def _admit(self) -> None:
+        while len(self._running) < self._limit + self._has_spare:
+            ticket = next(filter(self._may_start, self._waiting), None)
+            if ticket is None:
+                return
+            self._waiting.remove(ticket)
+            self._running.append(ticket)
+            ticket.admitted.set()
+
+    def _may_start(self, ticket: _Ticket) -> bool:
+        if len(self._running) >= self._limit:
+            return ticket.kind in (Kind.BRIEF, Kind.READ)
+        if ticket.kind is Kind.SELF_FED:
+            return sum(t.kind is Kind.SELF_FED for t in self._running) < self._limit - 1
+        return True
+
+    def _open_spare_if_stuck(self, ticket: _Ticket) -> None:
+        with self._lock:
+            if len(self._running) < self._limit:
+                return
+            now = time.monotonic()
+            stalled = min(now - (t.making_part_since or now) for t in self._running)
+            is_deadlocked = ticket.kind is Kind.READ and stalled >= _DEADLOCK_SECONDS
+            if is_deadlocked or now - self._last_turn >= _STARVATION_SECONDS:
+                self._has_spare = True
+                self._admit()
+
+
+def _timed(buffers: Iterator[Buffer], ticket: _Ticket) -> Iterator[Buffer]:
+    while True:
+        ticket.making_part_since = time.monotonic()
+        try:
+            part = next(buffers, None)
+        finally:
+            ticket.making_part_since = None
+        if part is None:
+            return
+        yield part
+        del part  # Before the next one is made.
+
+
+class _Gates:
+    """A gate lives only while calls use it, so a storage needs no room for one, nor a hash."""
+
+    def __init__(self) -> None:
+        self._lock = threading.RLock()
+        self._by_storage = weakref.WeakValueDictionary[tuple[int, int], Gate]()
+
+    def of(self, storage: Storage, limit: int) -> Gate:
+        with self._lock:
+            if (gate := self._by_storage.get((id(storage), limit))) is None:
+                gate = self._by_storage[id(storage), limit] = Gate(limit)
+            return gate
+
+
+_gates = ProcessLocal(_Gates)
+
+
+def gate_of(storage: Storage) -> Gate | None:
+    """None for a storage that states no limit."""
+    limit = storage.capabilities.concurrency
+    return _gates.get().of(storage, max(1, limit)) if limit else None
