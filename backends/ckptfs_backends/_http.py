@@ -8,8 +8,9 @@ import os
 import tempfile
 import threading
 import weakref
-from collections.abc import Callable, Coroutine, Iterable, Iterator
+from collections.abc import Coroutine, Iterable, Iterator
 from concurrent.futures import Future
+from dataclasses import dataclass, field
 from typing import IO, Any, TypeVar
 from urllib.parse import quote
 
@@ -17,33 +18,40 @@ import aiohttp
 import yarl
 
 from ckptfs import (
-    Buffer,
     Capabilities,
     Entry,
     NotFoundError,
     Parts,
-    PermissionDeniedError,
     StorageError,
     TransientError,
     UnsupportedError,
+    kit,
 )
-from ckptfs_backends import _event_loop, _remote
 
 T = TypeVar("T")
 
 _PIECE_BYTES = 1 << 20
+_FAR_BYTES = 8 << 20
 _VALIDATORS = ("Content-Length", "ETag", "Last-Modified")
 
 
-class HttpStorage(_remote.Downloading):
-    capabilities = Capabilities(shared=True, read_only=True, listable=False)
+@dataclass
+class _Resources:
+    """What one process has open."""
 
-    def __init__(self, filesystem: Any, root: str) -> None:
+    session: aiohttp.ClientSession | None = None
+    copies: dict[tuple[str | None, ...], IO[bytes]] = field(default_factory=dict)
+    copying: threading.Lock = field(default_factory=threading.Lock)
+
+
+class HttpStorage(kit.DownloadingStorage):
+    def __init__(self, filesystem: Any, root: str, concurrency: int | None) -> None:
+        self.capabilities = Capabilities(
+            shared=True, read_only=True, listable=False, concurrency=concurrency
+        )
         self._filesystem, self._root = filesystem, root.rstrip("/")
-        self._copies: dict[tuple[str | None, ...], IO[bytes]] = {}
-        self._copying = threading.Lock()
-        self._sessions: dict[int, aiohttp.ClientSession] = {}
-        weakref.finalize(self, _close_session, self._sessions)
+        self._resources = kit.ProcessLocal(_Resources)
+        weakref.finalize(self, _release, self._resources)
 
     def size(self, key: str) -> int:
         # Not HEAD, which signed links and small servers often refuse.
@@ -66,27 +74,22 @@ class HttpStorage(_remote.Downloading):
         raise UnsupportedError("a web server cannot be listed")
 
     def close(self) -> None:
-        if closing := _close_session(self._sessions):
+        if closing := _release(self._resources):
             closing.result()
-        while self._copies:
-            self._copies.popitem()[1].close()
 
-    def _download(
-        self, key: str, offset: int, length: int | None, take: Callable[[Buffer], None]
-    ) -> None:
-        window = _remote.Window(offset, length, take)
-        if _remote.is_requestable(offset, length):
-            with self._get(key, window.header) as response:
-                position = _remote.first_position(response.status, response.headers)
-                pieces = self._pieces(response) if response.status != 416 else iter(())
-                far_from_start = offset - position > _remote.CHUNK_BYTES and response.status == 200
-                if far_from_start and (copy := self._local_copy(key, response)):
-                    position, pieces = offset, _pieces_of(copy, offset)
-                for piece in pieces:
-                    if not window.feed(position, piece):
-                        break
-                    position += len(piece)
-        _remote.check_received(self, key, offset, length, window.received)
+    def download(self, key: str, download: kit.Download) -> None:
+        with self._get(key, download.headers.get("Range")) as response:
+            if response.status == 416:
+                return
+            download.begin(response.headers)
+            pieces = self._pieces(response)
+            is_far = download.offset - download.position > _FAR_BYTES and response.status == 200
+            if is_far and (copy := self._local_copy(key, response)):
+                download.position = download.offset
+                pieces = _pieces_of(copy, download.offset, self._resources.get().copying)
+            for piece in pieces:
+                if not download.feed(piece):
+                    break
 
     def _local_copy(self, key: str, response: aiohttp.ClientResponse) -> IO[bytes] | None:
         """Without ranges, each read of a large file would download all that precedes it."""
@@ -94,15 +97,16 @@ class HttpStorage(_remote.Downloading):
         if not any(versions):
             return None
         identity = (key, length, *versions)
-        with self._copying:
-            if identity not in self._copies:
+        resources = self._resources.get()
+        with resources.copying:
+            if identity not in resources.copies:
                 with contextlib.ExitStack() as on_failure:
                     copy = on_failure.enter_context(tempfile.TemporaryFile())
                     copy.writelines(self._pieces(response))
                     copy.flush()
                     on_failure.pop_all()
-                self._copies[identity] = copy
-            return self._copies[identity]
+                resources.copies[identity] = copy
+            return resources.copies[identity]
 
     @contextlib.contextmanager
     def _get(self, key: str, span: str | None) -> Iterator[aiohttp.ClientResponse]:
@@ -119,20 +123,22 @@ class HttpStorage(_remote.Downloading):
         response = self._run(get())
         try:
             if response.status not in (200, 206, 416):
-                raise _error_class(response.status)(f"the server answered {response.status}")
+                raise kit.error_for_status(response.status)
             if response.history and response.url.path.endswith(f"/{key}/"):
                 raise NotFoundError("the server has a folder there, not a file")
             yield response
         finally:
-            _event_loop.get().call_soon_threadsafe(response.release)
+            kit.start_async(_finish(response))
 
     async def _session(self) -> aiohttp.ClientSession:
         # Not the filesystem's own session, which a forked child breaks as it exits.
-        if os.getpid() not in self._sessions:
+        resources = self._resources.get()
+        if resources.session is None:
             session = await self._filesystem.get_client(**self._filesystem.client_kwargs)
-            if self._sessions.setdefault(os.getpid(), session) is not session:
+            resources.session = resources.session or session
+            if resources.session is not session:
                 await session.close()
-        return self._sessions[os.getpid()]
+        return resources.session
 
     def _pieces(self, response: aiohttp.ClientResponse) -> Iterator[bytes]:
         while piece := self._run(response.content.read(_PIECE_BYTES)):
@@ -140,30 +146,34 @@ class HttpStorage(_remote.Downloading):
 
     def _run(self, step: Coroutine[Any, Any, T]) -> T:
         try:
-            return _event_loop.wait(_event_loop.submit(step))
+            return kit.run_async(step)
         except (aiohttp.ClientError, OSError) as error:
             lasting = isinstance(
                 error, aiohttp.ClientSSLError | aiohttp.TooManyRedirects | ValueError
             )
-            problem = f"the request failed: {_remote.connection_problem(error)}"
-        # Unchained, since aiohttp's errors hold the request's headers.
-        raise (StorageError if lasting else TransientError)(problem)
+            code = getattr(error, "errno", None) or 0
+            problem = os.strerror(code) if code > 1 else type(error).__name__
+        # Neither quoted nor chained, since aiohttp's errors hold the request's URL and headers.
+        raise (StorageError if lasting else TransientError)(f"the request failed: {problem}")
 
 
-def _close_session(sessions: dict[int, aiohttp.ClientSession]) -> Future[None] | None:
-    session = sessions.pop(os.getpid(), None)
-    return None if session is None else _event_loop.submit(session.close())
+async def _finish(response: aiohttp.ClientResponse) -> None:
+    response.release()
 
 
-def _error_class(status: int) -> type[StorageError]:
-    if status in (404, 410):
-        return NotFoundError
-    if status in (401, 403):
-        return PermissionDeniedError
-    return TransientError if _remote.is_transient(status) else StorageError
+def _release(resources: kit.ProcessLocal[_Resources]) -> Future[None] | None:
+    held = resources.pop() or _Resources()
+    for copy in held.copies.values():
+        copy.close()
+    return None if held.session is None else kit.start_async(held.session.close())
 
 
-def _pieces_of(file: IO[bytes], position: int) -> Iterator[bytes]:
-    while piece := os.pread(file.fileno(), _PIECE_BYTES, position):
+def _pieces_of(file: IO[bytes], position: int, turn: threading.Lock) -> Iterator[bytes]:
+    while True:
+        with turn:
+            file.seek(position)
+            piece = file.read(_PIECE_BYTES)
+        if not piece:
+            return
         yield piece
         position += len(piece)

@@ -14,19 +14,21 @@ from ckptfs import (
     InvalidArgumentError,
     InvalidUrlError,
     Location,
+    NotFoundError,
     Parts,
     Storage,
     StorageError,
     UnsupportedError,
     Url,
+    kit,
 )
-from ckptfs_backends import _remote
+from ckptfs_backends import _fsspec_options
 
 __all__ = ["FsspecStorage"]
 
 _WEB = ("http", "https")
-_WEB_OPTIONS = ("client_kwargs", "headers", "params", "timeout")
-_BOOLEANS = {"true": True, "false": False}
+_WEB_OPTIONS = ("client_kwargs", "concurrency", "headers", "params", "timeout")
+_DEFAULT_TIMEOUT = 30
 
 
 class FsspecStorage(Storage):
@@ -35,10 +37,18 @@ class FsspecStorage(Storage):
         ckptfs.save(FsspecStorage(fsspec.filesystem("sftp", host="box"), "/data") / "a", tree)
 
     It never claims `atomic_rename`, `exclusive_create` or `durable`, which fsspec does not promise.
-    `shared` says whether other processes see the files, where the protocol does not tell.
+    `shared` says whether other processes see the files, where the protocol does not tell, and
+    `concurrency` is the number of calls in flight.
     """
 
-    def __init__(self, filesystem: Any, root: str = "", *, shared: bool | None = None) -> None:
+    def __init__(
+        self,
+        filesystem: Any,
+        root: str = "",
+        *,
+        shared: bool | None = None,
+        concurrency: int | None = None,
+    ) -> None:
         from fsspec import AbstractFileSystem
         from fsspec.implementations.dirfs import DirFileSystem
 
@@ -46,6 +56,8 @@ class FsspecStorage(Storage):
             raise InvalidArgumentError(f"expected an fsspec filesystem, not {type(filesystem)}")
         if getattr(filesystem, "asynchronous", False):
             raise InvalidArgumentError("the filesystem must be made with asynchronous=False")
+        if concurrency is not None:
+            concurrency = _fsspec_options.count("concurrency", concurrency)
         root = os.fspath(root)
         while isinstance(filesystem, DirFileSystem):
             filesystem, root = filesystem.fs, filesystem._join(root)
@@ -53,43 +65,33 @@ class FsspecStorage(Storage):
         if filesystem.protocol in (_WEB, *_WEB):
             from ckptfs_backends._http import HttpStorage
 
-            self._inner = HttpStorage(filesystem, root)
+            self._inner = HttpStorage(filesystem, root, concurrency)
         else:
             from ckptfs_backends._fsspec_files import FileStorage
 
-            self._inner = FileStorage(filesystem, root, shared)
+            self._inner = FileStorage(filesystem, root, shared=shared, concurrency=concurrency)
         self.capabilities = self._inner.capabilities
 
     @classmethod
     def from_url(cls, url: Url) -> Location:
         protocol = url.scheme.removeprefix("fsspec+")
         filesystem_class = _filesystem_class(protocol)
+        concurrency = url.options.get("concurrency")
+        if concurrency is not None:
+            concurrency = _fsspec_options.count("concurrency", concurrency)
         if protocol in _WEB:
             # Escapes stay as they were typed, in the root, since keys are never decoded.
             escaped = re.match(r"(?:.*%[^/]*/?)?", url.path)
             base = escaped[0] if escaped else ""
             root = f"{protocol}://{url.authority}/{quote(base, safe='/%')}"
-            return cls(filesystem_class(**_web_options(url)), root) / url.path[len(base) :]
+            filesystem = filesystem_class(**_web_options(url))
+            return cls(filesystem, root, concurrency=concurrency) / url.path[len(base) :]
 
-        from ckptfs_backends._fsspec_files import describe
-
-        text = f"{protocol}://{url.authority}/{url.path}"
-        options = {
-            n: _BOOLEANS.get(v, v) if isinstance(v, str) else v for n, v in url.options.items()
-        }
-        shared = url.flag("shared") if options.pop("shared", None) is not None else None
-        try:
-            options = {**filesystem_class._get_kwargs_from_urls(text), **options}
-            filesystem = filesystem_class(**options)
-            path = filesystem._strip_protocol(text)
-        except ImportError as error:
-            raise BackendError(f"fsspec's {protocol}:// lacks a package: {error}") from error
-        except Exception as error:
-            kind = InvalidUrlError if isinstance(error, TypeError | ValueError) else StorageError
-            raise kind(f"{url}: {describe(error, options)}") from None
+        shared = url.flag("shared") if url.options.get("shared") is not None else None
+        filesystem, path = _open_filesystem(filesystem_class, protocol, url)
         # Rooted high, so that a location can reach its parent.
         key = url.path if f"/{path}".endswith(f"/{url.path}") else ""
-        return cls(filesystem, path.removesuffix(key), shared=shared) / key
+        return cls(filesystem, path.removesuffix(key), shared=shared, concurrency=concurrency) / key
 
     def read(self, key: str, offset: int = 0, length: int | None = None) -> Buffer:
         return self._inner.read(key, offset, length)
@@ -138,6 +140,34 @@ def _filesystem_class(protocol: str) -> Any:
         raise BackendError(f"fsspec's {protocol}:// lacks a package: {error}") from error
 
 
+def _open_filesystem(filesystem_class: Any, protocol: str, url: Url) -> tuple[Any, str]:
+    """Returns the filesystem that a URL names, and the URL's path in it."""
+    from ckptfs_backends import _fsspec_lending
+
+    driver = _fsspec_lending.driver_class(filesystem_class)
+    text = f"{protocol}://{url.authority}/{url.path}"
+    given = {n: v for n, v in url.options.items() if n not in ("concurrency", "shared")}
+    options = _fsspec_options.typed(given, filesystem_class)
+    try:
+        in_url = filesystem_class._get_kwargs_from_urls(text)
+        # fsspec leaves these escaped.
+        login = {"username": url.user, "password": url.password}
+        options = {name: login.get(name) or value for name, value in in_url.items()} | options
+        if driver.is_connection:
+            options = {"timeout": _DEFAULT_TIMEOUT} | options
+            filesystem = _fsspec_lending.connect(filesystem_class, (), options)
+        else:
+            filesystem = filesystem_class(**options)
+        return filesystem, filesystem._strip_protocol(text)
+    except ImportError as error:
+        raise BackendError(f"fsspec's {protocol}:// lacks a package: {error}") from error
+    except Exception as error:
+        failure = _fsspec_lending.translated(error, driver, options)
+        kind = InvalidUrlError if isinstance(error, TypeError | ValueError) else type(failure)
+        # A missing key file or archive must not pass for an empty place.
+        raise (StorageError if kind is NotFoundError else kind)(f"{url}: {failure}") from None
+
+
 def _web_options(url: Url) -> dict[str, Any]:
     import aiohttp
 
@@ -146,6 +176,6 @@ def _web_options(url: Url) -> dict[str, Any]:
             f"{replace(url, options={})}: unknown option {', '.join(map(repr, unknown))}. "
             f"Known options: {', '.join(sorted([*_WEB_OPTIONS, 'commit']))}"
         )
-    seconds = _remote.check_timeout(url.options.get("timeout", _remote.DEFAULT_TIMEOUT))
+    seconds = kit.seconds(url.options.get("timeout", _DEFAULT_TIMEOUT))
     timeout = aiohttp.ClientTimeout(total=None, sock_connect=seconds, sock_read=seconds)
-    return {**url.options, "timeout": timeout}
+    return {n: v for n, v in url.options.items() if n != "concurrency"} | {"timeout": timeout}

@@ -7,7 +7,7 @@ import fsspec
 import pytest
 
 import ckptfs
-from ckptfs_backends import _remote
+from ckptfs_backends import _http
 from ckptfs_backends.fsspec import FsspecStorage
 
 DATA = random.Random(0).randbytes(300_000)
@@ -51,7 +51,7 @@ def test_reads_exactly_the_range(web):
 
 
 def test_far_reads_never_see_an_old_copy(web, server, monkeypatch):
-    monkeypatch.setattr(_remote, "CHUNK_BYTES", 1000)
+    monkeypatch.setattr(_http, "_FAR_BYTES", 1000)
     for content in (DATA, DATA[::-1]):
         (server.directory / "a").write_bytes(content)
         for offset in (5000, 250_000):
@@ -91,6 +91,13 @@ def test_headers_and_parameters_are_sent(server):
         assert web.size("a") == len(DATA)
         assert server.log[-1].headers["Authorization"] == "Bearer secret"
         assert server.log[-1].query == {"sig": "s"}
+
+
+def test_concurrency_is_an_option(server):
+    web = ckptfs.locate(f"{server.endpoint}?concurrency=3").storage
+    assert (web.capabilities.concurrency, web.read("a")) == (3, DATA)
+    with pytest.raises(ckptfs.InvalidUrlError, match="concurrency"):
+        ckptfs.locate(f"{server.endpoint}?concurrency=0")
 
 
 def test_an_unknown_option(file_server):

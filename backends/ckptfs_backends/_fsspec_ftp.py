@@ -1,0 +1,148 @@
+"""FTP through the ftplib client of fsspec's filesystem.
+
+The filesystem's own methods list a file as a folder, take a denial for absence, and read a whole
+directory to learn one size.
+"""
+
+import calendar
+import contextlib
+import ftplib
+import io
+import re
+import time
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+
+from ckptfs import Buffer, NotFoundError, PermissionDeniedError, StorageError, TransientError
+from ckptfs_backends._fsspec_driver import ConnectionDriver, Node
+
+_BLOCK_BYTES = 256 << 10
+# Reply 550 stands for both a missing file and a denial, so its text has to tell.
+_DENIAL = re.compile(r"53[02]|55[03].*(permission denied|is denied|not enough priv)", re.I)
+_UNKNOWN_COMMAND = ("500", "502")
+_LS_LINE = re.compile(r"([-a-z])\S{9}\S*\s+\d+\s+\S+\s+\S+\s+(\d+)\s+\S+\s+\S+\s+\S+ (.+)")
+
+
+class FtpDriver(ConnectionDriver):
+    @classmethod
+    def error_class(cls, error: Exception) -> type[StorageError]:
+        if isinstance(error, ftplib.error_perm):
+            return PermissionDeniedError if _DENIAL.match(str(error)) else StorageError
+        if isinstance(error, ftplib.Error | EOFError):
+            return StorageError if str(error).startswith("452") else TransientError  # A full disk.
+        return super().error_class(error)
+
+    @property
+    def _ftp(self) -> ftplib.FTP:
+        client: ftplib.FTP = self.filesystem.ftp
+        return client
+
+    def can_store(self, path: str) -> bool:
+        return "\r" not in path and "\n" not in path
+
+    def look_up(self, path: str) -> Node:
+        # In this order, since some servers give a directory a size.
+        if self._enter(path):
+            return Node("directory")
+        self._ftp.voidcmd("TYPE I")
+        with _absent_as_not_found():
+            return Node("file", self._ftp.size(path) or 0)
+
+    def list_directory(self, path: str) -> dict[str, Node]:
+        if not self._enter(path):
+            return {}
+        # Only LIST shows links on every server, and only MLSD has exact names and times.
+        lines: list[str] = []
+        self._ftp.retrlines("LIST -a", lines.append)
+        nodes = dict(filter(None, map(_parse_line, lines)))
+        try:
+            exact = {name: _node(facts) for name, facts in self._ftp.mlsd()}
+            links = {name: node for name, node in nodes.items() if node.is_link}
+            nodes = {name: node for name, node in exact.items() if node} | links
+        except ftplib.error_perm as error:
+            if not str(error).startswith(_UNKNOWN_COMMAND):
+                raise
+            if any(not _parse_line(line) and not line.startswith("total") for line in lines):
+                raise StorageError("the server has neither MLSD nor a Unix-style LIST") from None
+        names = nodes.keys() - {".", ".."}
+        return {name: self.followed(path, name, nodes[name]) for name in names}
+
+    def read(self, path: str, offset: int, length: int | None) -> Buffer:
+        if offset or length is not None:
+            return super().read(path, offset, length)
+        data = bytearray()
+        with _absent_as_not_found():
+            self._ftp.retrbinary(f"RETR {path}", data.extend, _BLOCK_BYTES)
+        return data
+
+    def read_range(self, path: str, offset: int, length: int) -> Buffer:
+        with _absent_as_not_found():
+            connection = self._ftp.transfercmd(f"RETR {path}", rest=offset or None)
+        with connection, connection.makefile("rb") as stream:
+            data = stream.read(length)
+        with contextlib.suppress(ftplib.error_temp, ftplib.error_perm):  # We hung up early.
+            self._ftp.voidresp()
+        return data
+
+    def upload(self, path: str, content: bytes) -> None:
+        self._ftp.storbinary(f"STOR {path}", io.BytesIO(content), _BLOCK_BYTES)
+
+    def replace(self, source: str, destination: str) -> None:
+        self._ftp.rename(source, destination)
+
+    def remove(self, path: str) -> None:
+        try:
+            self._ftp.delete(path)
+        except ftplib.error_perm:
+            if self.look_up(path).kind == "file" or self.is_link(path):
+                raise
+
+    def make_directory(self, path: str) -> None:
+        self._ftp.voidcmd(f"MKD {path}")
+
+    def remove_directory(self, path: str) -> None:
+        self._ftp.cwd("/")
+        self._ftp.rmd(path)
+
+    def close(self) -> None:
+        self._ftp.close()
+
+    def _enter(self, path: str) -> bool:
+        with contextlib.suppress(NotFoundError), _absent_as_not_found():
+            self._ftp.cwd(path or "/")
+            return True
+        return False
+
+
+@contextlib.contextmanager
+def _absent_as_not_found() -> Iterator[None]:
+    try:
+        yield
+    except ftplib.error_perm as error:
+        if str(error).startswith("550") and not _DENIAL.match(str(error)):
+            raise NotFoundError(str(error)) from None
+        raise
+
+
+def _parse_line(line: str) -> tuple[str, Node] | None:
+    if not (match := _LS_LINE.fullmatch(line)):
+        return None
+    kind, size, name = match.groups()
+    if kind == "l":
+        return name.partition(" -> ")[0], Node("other", is_link=True)
+    return name, Node("file", int(size)) if kind == "-" else Node(
+        "directory" if kind == "d" else "other"
+    )
+
+
+def _node(facts: Mapping[str, str]) -> Node | None:
+    kind = facts.get("type", "").lower()
+    if kind in ("cdir", "pdir"):
+        return None
+    if kind != "file":
+        return Node("directory" if kind == "dir" else "other", is_link="link" in kind)
+    node = Node("file", int(facts["size"]))
+    if "modify" not in facts:
+        return node
+    modified = calendar.timegm(time.strptime(facts["modify"][:14], "%Y%m%d%H%M%S"))
+    return replace(node, modified=float(modified))

@@ -1,0 +1,174 @@
+"""Which driver serves an fsspec filesystem, and which thread may use it when.
+
+A thread-safe filesystem is shared, and any other serves one call at a time. Where a filesystem is
+one connection, a pool opens more like it, replaces those that break, and starts afresh in a forked
+child. Whatever a driver raises leaves here as one of the contract's errors, without secrets.
+"""
+
+import collections
+import contextlib
+import pkgutil
+import threading
+import weakref
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from fsspec.implementations.local import LocalFileSystem
+from fsspec.implementations.memory import MemoryFileSystem
+
+from ckptfs import CkptfsError, StorageError, TransientError, kit
+from ckptfs_backends._fsspec_driver import Driver, LocalDriver, MemoryDriver
+from ckptfs_backends._fsspec_options import secrets_in
+
+# By name, since each needs a package that may not be installed.
+_DRIVERS = {
+    "fsspec.implementations.ftp.FTPFileSystem": "_fsspec_ftp:FtpDriver",
+    "fsspec.implementations.sftp.SFTPFileSystem": "_fsspec_sftp:SftpDriver",
+    "huggingface_hub.hf_file_system.HfFileSystem": "_fsspec_hub:HubDriver",
+    "webdav4.fsspec.WebdavFileSystem": "_fsspec_webdav:WebdavDriver",
+}
+_FILE_METHODS = {"_open", "_rm", "cat_file", "info", "ls", "mv", "open", "pipe_file", "rm_file"}
+# A login costs more than a short wait, so a few small calls share one connection.
+_SECONDS_BEFORE_CONNECTING = 0.1
+
+# By class, since instances may share their state, as those of the memory filesystem do.
+_turns: kit.ProcessLocal[dict[type, threading.RLock]] = kit.ProcessLocal(dict)
+# By identity, since fsspec counts filesystems with the same options as equal.
+_ours: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+
+
+def driver_class(filesystem_class: type) -> type[Driver]:
+    if issubclass(filesystem_class, LocalFileSystem):
+        return LocalDriver
+    if issubclass(filesystem_class, MemoryFileSystem):
+        return MemoryDriver
+    for cls in filesystem_class.__mro__:
+        if name := _DRIVERS.get(f"{cls.__module__}.{cls.__name__}"):
+            driver: type[Driver] = pkgutil.resolve_name(f"ckptfs_backends.{name}")
+            return driver
+        if _FILE_METHODS & vars(cls).keys():
+            break  # A driver that speaks to the client would get past this subclass.
+    return Driver
+
+
+def connect(filesystem_class: type, arguments: Sequence[Any], options: Mapping[str, Any]) -> Any:
+    """Opens a connection that nobody else has, and that its `Lender` will therefore close."""
+    filesystem = filesystem_class(*arguments, **{**options, "skip_instance_cache": True})
+    _ours[id(filesystem)] = filesystem
+    return filesystem
+
+
+def translated(error: Exception, driver: type[Driver], options: Mapping[str, Any]) -> StorageError:
+    text = f"{type(error).__name__}: {error}".removesuffix(": ")
+    return driver.error_class(error)(kit.redact(text, secrets_in(options)))
+
+
+@dataclass
+class _Pool:
+    idle: collections.deque[Driver] = field(default_factory=collections.deque)
+    count: int = 0
+    """The connections that are idle, lent or being opened."""
+    is_refused: bool = False
+    changed: threading.Condition = field(default_factory=threading.Condition)
+
+
+class Lender:
+    """Lends drivers of one filesystem. `first` tells what they can do."""
+
+    def __init__(self, filesystem: Any, concurrency: int | None) -> None:
+        self.first = driver_class(type(filesystem))(filesystem)
+        self._given_concurrency = concurrency
+        self._is_shared = self.first.is_thread_safe or (concurrency or 1) > 1
+        self.concurrency = concurrency or self.first.concurrency or (None if self._is_shared else 1)
+        self._foreign = None if id(filesystem) in _ours else self.first
+        self._pools = kit.ProcessLocal(_Pool)
+        if self.first.is_connection:
+            self._pools.get().idle.append(self.first)
+            self._pools.get().count = 1
+            weakref.finalize(self, _close_idle, self._pools, self._foreign).atexit = False
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.first.filesystem, self._given_concurrency)
+
+    @contextlib.contextmanager
+    def lend(self) -> Iterator[Driver]:
+        """Gives a driver for one call. Never nest two, or wait for another thread inside."""
+        borrowing = self._pooled() if self.first.is_connection else self._in_turn()
+        with borrowing as driver, self._translating():
+            driver.begin_call()
+            yield driver
+
+    def close(self) -> None:
+        _close_idle(self._pools, self._foreign)
+
+    @contextlib.contextmanager
+    def _in_turn(self) -> Iterator[Driver]:
+        turn = _turns.get().setdefault(type(self.first.filesystem), threading.RLock())
+        with contextlib.nullcontext() if self._is_shared else turn:
+            yield self.first
+
+    @contextlib.contextmanager
+    def _pooled(self) -> Iterator[Driver]:
+        pool = self._pools.get()
+        driver = self._take(pool)
+        is_sound = False
+        try:
+            yield driver
+            is_sound = True
+        except StorageError as error:
+            is_sound = not isinstance(error, TransientError)
+            raise
+        finally:
+            with pool.changed:
+                pool.idle.append(driver)
+                if not is_sound:
+                    self.close()  # What broke one connection has probably broken all.
+                pool.changed.notify_all()
+
+    def _take(self, pool: _Pool) -> Driver:
+        while True:
+            with pool.changed:
+                pool.changed.wait_for(
+                    lambda: pool.idle or not pool.count, _SECONDS_BEFORE_CONNECTING
+                )
+                if pool.idle:
+                    return pool.idle.popleft()
+                if pool.count >= (1 if pool.is_refused else self.concurrency or 1):
+                    continue
+                is_needed = not pool.count
+                pool.count += 1
+            try:
+                return self._connect()
+            except BaseException as error:
+                with pool.changed:
+                    pool.count -= 1
+                    pool.is_refused = not is_needed  # Servers limit connections.
+                    pool.changed.notify_all()
+                if is_needed or not isinstance(error, StorageError):
+                    raise
+
+    def _connect(self) -> Driver:
+        model = self.first.filesystem
+        with self._translating():
+            return type(self.first)(connect(type(model), model.storage_args, model.storage_options))
+
+    @contextlib.contextmanager
+    def _translating(self) -> Iterator[None]:
+        try:
+            yield
+        except (CkptfsError, MemoryError):
+            raise
+        except Exception as error:
+            options = self.first.filesystem.storage_options
+            raise translated(error, type(self.first), options) from None
+
+
+def _close_idle(pools: kit.ProcessLocal[_Pool], foreign: Driver | None) -> None:
+    pool = pools.get()
+    with pool.changed:
+        while pool.idle:
+            pool.count -= 1
+            if (driver := pool.idle.pop()) is not foreign:
+                with contextlib.suppress(Exception):
+                    driver.close()

@@ -1,0 +1,190 @@
+"""Real SFTP, FTP and WebDAV servers on loopback, and real FUSE mounts of an S3 bucket.
+
+Each is a context manager, and a server gives a `Service` for the folder `root`. One whose program
+is missing skips the test.
+"""
+
+import contextlib
+import getpass
+import os
+import pathlib
+import shutil
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from dataclasses import dataclass
+
+import paramiko
+import pytest
+
+USER, PASSWORD = "tester", "s3cr/t p@ss"
+_QUOTED_LOGIN = "tester:s3cr%2Ft%20p%40ss"
+_STARTUP_SECONDS = 90
+_NO_OTHER_KEYS = "allow_agent=false&look_for_keys=false"
+
+_FTP_SERVER = """
+import sys
+from pyftpdlib import authorizers, handlers, servers
+port, root, user, password, *unknown_commands = sys.argv[1:]
+handler = handlers.FTPHandler
+handler.authorizer = authorizers.DummyAuthorizer()
+handler.authorizer.add_user(user, password, root, perm="elradfmw")
+handler.authorizer.add_user("reader", password, root, perm="el")
+handler.auth_failed_timeout = 0.001
+handler.proto_cmds = {n: c for n, c in handler.proto_cmds.items() if n not in unknown_commands}
+servers.FTPServer(("127.0.0.1", int(port)), handler).serve_forever()
+"""
+
+
+@dataclass
+class Service:
+    root: pathlib.Path
+    """The folder that `url` names."""
+    base: str
+    query: str
+    port: int
+
+    def url(self, key="", **options):
+        query = "&".join(filter(None, [self.query, *(f"{n}={v}" for n, v in options.items())]))
+        return f"{self.base}/{key}{'?' * bool(query)}{query}"
+
+
+@contextlib.contextmanager
+def openssh(root):
+    """OpenSSH's server, which lets in only a key that is made here."""
+    sshd, port = program("sshd"), _free_port()
+    # Run by root, it would want a system account and a folder of its own.
+    user = "nobody" if os.geteuid() == 0 else None
+    with tempfile.TemporaryDirectory() as folder:
+        for name in ("host", "user"):
+            key = paramiko.ECDSAKey.generate()
+            key.write_private_key_file(f"{folder}/{name}")
+        pathlib.Path(folder, "allowed").write_text(f"{key.get_name()} {key.get_base64()}\n")
+        settings = [
+            f"ListenAddress 127.0.0.1:{port}", f"HostKey {folder}/host", "PidFile none",
+            f"AuthorizedKeysFile {folder}/allowed", "StrictModes no", "PasswordAuthentication no",
+            "KbdInteractiveAuthentication no", "Subsystem sftp internal-sftp",
+            "ForceCommand internal-sftp", "DisableForwarding yes", "MaxStartups 100",
+        ]  # fmt: skip
+        if "persourcepenalties" in _text_of(sshd, "-G", "-f", os.devnull).lower():
+            settings.append("PerSourcePenalties no")
+        pathlib.Path(folder, "config").write_text("\n".join(settings) + "\n")
+        if user:
+            subprocess.run(["chown", "-R", "-h", user, folder, root], check=True)
+        command = [sshd, "-D", "-e", "-f", f"{folder}/config"]
+        with _running(command, lambda: _listens(port), user=user):
+            base = f"sftp://{user or getpass.getuser()}@127.0.0.1:{port}{root}"
+            yield Service(root, base, f"key_filename={folder}/user&{_NO_OTHER_KEYS}", port)
+
+
+@contextlib.contextmanager
+def rclone_sftp(root):
+    port = _free_port()
+    with tempfile.TemporaryDirectory() as folder:
+        paramiko.ECDSAKey.generate().write_private_key_file(f"{folder}/host")
+        keys = [f"--key={folder}/host", "--authorized-keys="]
+        with _rclone_serving("sftp", root, port, "--links", *keys):
+            yield Service(root, f"sftp://{_QUOTED_LOGIN}@127.0.0.1:{port}", _NO_OTHER_KEYS, port)
+
+
+@contextlib.contextmanager
+def rclone_webdav(root):
+    port = _free_port()
+    with _rclone_serving("webdav", root, port):
+        base_url = f"http://{_QUOTED_LOGIN}@127.0.0.1:{port}".replace("%", "%25")
+        yield Service(root, "webdav://", f"base_url={base_url}", port)
+
+
+@contextlib.contextmanager
+def pyftpdlib(root, *unknown_commands, port=None):
+    port = port or _free_port()
+    command = [sys.executable, "-c", _FTP_SERVER, port, root, USER, PASSWORD, *unknown_commands]
+    with _running(command, lambda: _listens(port)):
+        yield Service(root, f"ftp://{_QUOTED_LOGIN}@127.0.0.1:{port}", "", port)
+
+
+@contextlib.contextmanager
+def rclone_mount(point, endpoint, key, secret, *flags):
+    """The bucket "bucket", with rclone's default options."""
+    remote = {"TYPE": "s3", "PROVIDER": "Minio", "ENDPOINT": endpoint, "ENV_AUTH": "false"}
+    remote |= {"ACCESS_KEY_ID": key, "SECRET_ACCESS_KEY": secret}
+    settings = {f"RCLONE_CONFIG_STORE_{name}": value for name, value in remote.items()}
+    command = [program("rclone"), "mount", "store:bucket", point, f"--config={os.devnull}", *flags]
+    with _mounted(command, point, settings):
+        yield point
+
+
+@contextlib.contextmanager
+def s3fs_mount(point, endpoint, key, secret, *flags):
+    """The bucket "bucket", with s3fs's default options."""
+    options = f"url={endpoint},use_path_request_style"
+    command = [program("s3fs"), "bucket", point, "-f", "-o", options, *flags]
+    with _mounted(command, point, {"AWS_ACCESS_KEY_ID": key, "AWS_SECRET_ACCESS_KEY": secret}):
+        yield point
+
+
+@contextlib.contextmanager
+def folder_to_serve():
+    """Unlike pytest's folders, one that another user can reach. Fill it before a server starts."""
+    with tempfile.TemporaryDirectory() as folder:
+        yield pathlib.Path(folder).resolve()
+
+
+def program(name):
+    return shutil.which(name) or pytest.skip(f"{name} is not on the PATH")
+
+
+def _rclone_serving(protocol, root, port, *flags):
+    command = [program("rclone"), "serve", protocol, root, f"--addr=127.0.0.1:{port}"]
+    command += [f"--user={USER}", f"--pass={PASSWORD}", f"--config={os.devnull}", *flags]
+    return _running(command, lambda: _listens(port))
+
+
+@contextlib.contextmanager
+def _mounted(command, point, environment):
+    unmount = program("fusermount3")
+    if not os.access("/dev/fuse", os.R_OK | os.W_OK):
+        pytest.skip("this machine does not allow FUSE")
+    point.mkdir()
+    with _running(command, lambda: os.path.ismount(point), environment):
+        try:
+            yield
+        finally:
+            subprocess.run([unmount, "-u", "-z", point], check=True)
+
+
+@contextlib.contextmanager
+def _running(command, is_ready, environment=(), user=None):
+    command = [str(word) for word in command]
+    with tempfile.TemporaryFile() as log:
+        variables = {n: v for n, v in os.environ.items() if not n.startswith(("AWS_", "RCLONE_"))}
+        variables |= {"AWS_EC2_METADATA_DISABLED": "true", **dict(environment)}
+        process = subprocess.Popen(command, env=variables, user=user, stdout=log, stderr=log)
+        try:
+            deadline = time.monotonic() + _STARTUP_SECONDS
+            while not is_ready():
+                if process.poll() is not None or time.monotonic() > deadline:
+                    log.seek(0)
+                    raise RuntimeError(f"{command[0]} did not start:\n{log.read().decode()}")
+                time.sleep(0.02)
+            yield
+        finally:
+            process.kill()
+            process.wait()
+
+
+def _text_of(*command):
+    return subprocess.run(command, capture_output=True, text=True).stdout
+
+
+def _listens(port):
+    with contextlib.suppress(OSError), socket.create_connection(("127.0.0.1", port), 5):
+        return True
+    return False
+
+
+def _free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
