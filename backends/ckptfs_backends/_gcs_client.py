@@ -1,39 +1,27 @@
-"""Single HTTP requests to GCS, with the credentials and the session of gcsfs.
+"""Single requests to the JSON API of GCS, with credentials.
 
-The file methods of gcsfs are not used: they cache listings, expand globs, publish failed uploads
-and retry by themselves. Here nothing is tried twice, and no error carries a secret.
+The file methods of gcsfs are not used: they cache listings, expand globs, publish failed uploads,
+retry by themselves and move every byte on one thread. Here a request is repeated only after its
+token was rejected, and no error carries a secret.
 """
 
-import asyncio
-import concurrent.futures
+import contextlib
 import json
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 from urllib.parse import quote, urlencode
 
-import aiohttp
-import yarl
-from aiohttp.abc import AbstractStreamWriter
-from gcsfs.core import GCSFileSystem
-from google.auth.exceptions import TransportError
+from ckptfs import Buffer, PermissionDeniedError, StorageError, TransientError, kit
+from ckptfs_backends import _gcs_credentials
+from ckptfs_backends._buckets import is_transient
+from ckptfs_backends._connections import Connections, Response, trusting_context
 
-from ckptfs import PermissionDeniedError, StorageError, TransientError
-from ckptfs_backends import _event_loop, _remote
-
-_PIECE_BYTES = 256 << 10
 _NO_CREDENTIALS = (
     "No Google credentials were found, so the request was anonymous. Run `gcloud auth "
     "application-default login`, set GOOGLE_APPLICATION_CREDENTIALS, or pass token="
 )
-
-Body = Sequence[bytes | bytearray]
-# Gets each piece of a download with its position in the object; returns whether it wants more.
-Sink = Callable[[int, bytes], bool]
-
-# Finding credentials and fetching a token take longer than a small save, so they are kept.
-_found_credentials: dict[str | None, object] = {}
 
 
 @dataclass(frozen=True, repr=False)
@@ -41,6 +29,10 @@ class Reply:
     status: int
     headers: Mapping[str, str]
     body: bytes
+
+    @classmethod
+    def of(cls, response: Response) -> "Reply":
+        return cls(response.status, response.headers, response.read())
 
     @property
     def ok(self) -> bool:
@@ -57,6 +49,8 @@ class Reply:
         try:
             return dict(json.loads(self.body))
         except (ValueError, TypeError):
+            if self.body.lstrip()[:1] in (b"", b"{"):
+                raise TransientError("the reply from GCS broke off") from None
             raise StorageError("the reply is not JSON; is the endpoint a GCS server?") from None
 
 
@@ -64,11 +58,13 @@ class Client:
     def __init__(
         self, endpoint: str | None, token: object, project: str | None, bill: bool, timeout: float
     ) -> None:
-        self._endpoint, self._token, self._project = endpoint, token, project
-        self._timeout = timeout
-        self._filesystems: dict[int, GCSFileSystem] = {}
-        self._root: str = self._filesystem().base.removesuffix("/storage/v1/")
+        self._wants_usual_credentials = token is None
+        self._token = _gcs_credentials.find(token, project)
         self._billing = {"userProject": project} if bill and project else {}
+        mutual = _gcs_credentials.uses_client_certificate()
+        self._root = endpoint or _googles_endpoint(mutual)
+        context = _gcs_credentials.context_with_client_certificate if mutual else trusting_context
+        self._connections = Connections(timeout, context)
 
     def url(self, path: str, **query: str) -> str:
         encoded = urlencode({**query, **self._billing}, quote_via=quote)
@@ -79,152 +75,62 @@ class Client:
         method: str,
         url: str,
         headers: Mapping[str, str] | None = None,
-        body: Body | None = None,
-        sink: Sink | None = None,
+        body: Sequence[Buffer] = (),
     ) -> Reply:
         """Returns the reply, whatever its status, or raises `TransientError` if none came."""
-        return _event_loop.wait(self.start(method, url, headers, body, sink))
+        with self.open(method, url, headers or {}, body) as response:
+            return Reply.of(response)
 
-    def start(
-        self,
-        method: str,
-        url: str,
-        headers: Mapping[str, str] | None = None,
-        body: Body | None = None,
-        sink: Sink | None = None,
-    ) -> concurrent.futures.Future[Reply]:
-        filesystem = self._filesystem()
-        sent = {**(headers or {}), **_authorization(filesystem)}
-        return _event_loop.submit(self._exchange(filesystem, method, url, sent, body, sink))
+    @contextlib.contextmanager
+    def open(
+        self, method: str, url: str, headers: Mapping[str, str], body: Sequence[Buffer] = ()
+    ) -> Iterator[Response]:
+        """Like `request`, with the reply's body left to be read."""
+        sent = self._authorization()
+        with self._connections.request(method, url, {**headers, **sent}, body) as response:
+            if response.status != 401 or not self._renew(sent):
+                yield response
+                return
+        renewed = {**headers, **self._authorization()}
+        with self._connections.request(method, url, renewed, body) as response:
+            yield response
 
     def error(self, reply: Reply) -> StorageError:
         """The error for a status that has no special meaning to the caller."""
-        credentials = self._filesystem().credentials.credentials
-        token = getattr(credentials, "token", None)
-        text = _remote.redacted(f"GCS answered {reply.status}: {reply.message}", [token])
-        if _remote.is_transient(reply.status):
-            return TransientError(text)
+        secret = self._token and self._token.secret
+        text = kit.redact(f"GCS answered {reply.status}: {reply.message}", [secret])
         if reply.status not in (401, 403):
-            return StorageError(text)
-        if credentials is None:
-            advice = _NO_CREDENTIALS if self._token is None else "The request was anonymous"
+            return (TransientError if is_transient(reply.status) else StorageError)(text)
+        if self._token is None:
+            advice = (
+                _NO_CREDENTIALS if self._wants_usual_credentials else "The request was anonymous"
+            )
             text = f"{text.rstrip('.')}. {advice}"
         return PermissionDeniedError(text)
 
     def close(self) -> None:
-        filesystem = self._filesystems.pop(os.getpid(), None)
-        if filesystem is not None and filesystem.session is not None:
-            _event_loop.submit(filesystem.session.close()).result()
+        self._connections.close()
 
-    def _filesystem(self) -> GCSFileSystem:
-        # A forked child leaves its parent's connections alone, and makes its own.
-        pid = os.getpid()
-        if (filesystem := self._filesystems.get(pid)) is None:
-            filesystem = self._filesystems.setdefault(pid, self._connect())
-        return filesystem
+    def _authorization(self) -> dict[str, str]:
+        return self._token.headers() if self._token else {}
 
-    def _connect(self) -> GCSFileSystem:
-        source = os.environ.get("GOOGLE_APPLICATION_CREDENTIALS")
+    def _renew(self, rejected: Mapping[str, str]) -> bool:
+        """Tells whether there is a fresh token to try."""
+        if self._token is None:
+            if self._wants_usual_credentials:
+                self._token = _gcs_credentials.of_this_machine()
+            return self._token is not None
         try:
-            filesystem = GCSFileSystem(
-                # Given any other project than their own, gcsfs drops the default credentials.
-                project=(self._project or "") if self._token == "cache" else "",
-                token=_found_credentials.get(source) if self._token is None else self._token,
-                endpoint_url=self._endpoint,
-                loop=_event_loop.get(),
-                use_listings_cache=False,
-                skip_instance_cache=True,
-            )
-        except Exception as error:
-            # Only the type, since the text may quote the credentials.
-            problem = type(error).__name__
-        else:
-            if self._token is None and filesystem.credentials.credentials is not None:
-                _found_credentials[source] = filesystem.credentials.credentials
-            return filesystem
-        raise PermissionDeniedError(f"the Google credentials could not be loaded ({problem})")
-
-    async def _exchange(
-        self,
-        filesystem: GCSFileSystem,
-        method: str,
-        url: str,
-        headers: dict[str, str],
-        body: Body | None,
-        sink: Sink | None,
-    ) -> Reply:
-        loop = asyncio.get_running_loop()
-        session: aiohttp.ClientSession = await filesystem._set_session()
-        try:
-            # aiohttp has no limit for a server that stops reading, so we keep the time ourselves.
-            async with asyncio.timeout(self._timeout) as silence:
-
-                def progressed() -> None:
-                    if not silence.expired():
-                        silence.reschedule(loop.time() + self._timeout)
-
-                async with session.request(
-                    method,
-                    yarl.URL(url, encoded=True),
-                    headers=headers,
-                    data=None if body is None else _PiecewiseBody(body, progressed),
-                    # In an upload, 308 means "send more".
-                    allow_redirects=method == "GET",
-                    timeout=aiohttp.ClientTimeout(total=None),
-                ) as response:
-                    return await _receive(response, sink, progressed)
-        except TimeoutError:
-            failure: StorageError = TransientError(f"GCS was silent for {self._timeout:g} s")
-        except aiohttp.ClientConnectorCertificateError as error:
-            failure = StorageError(f"{self._root} is not trusted: {error.certificate_error}")
-        except (aiohttp.ClientError, OSError) as error:
-            reason = _remote.connection_problem(error)
-            failure = TransientError(f"the connection to {self._root} failed: {reason}")
-        # Raised here, unchained: aiohttp's errors hold the token and the upload's secret URL.
-        raise failure
+            if self._authorization() == rejected:
+                self._token.renew()
+        except PermissionDeniedError:
+            return False  # A bare access token cannot be renewed, and GCS's answer says more.
+        return True
 
 
-async def _receive(
-    response: aiohttp.ClientResponse, sink: Sink | None, progressed: Callable[[], None]
-) -> Reply:
-    content = bytearray()
-    position = _remote.first_position(response.status, response.headers)
-    async for piece in response.content.iter_any():
-        progressed()
-        if sink is None or response.status not in (200, 206):
-            content += piece
-        elif not sink(position, piece):
-            break
-        position += len(piece)
-    return Reply(response.status, response.headers, bytes(content))
-
-
-class _PiecewiseBody(aiohttp.Payload):
-    """Sends small pieces, so that the socket's queue never holds a second copy of a chunk."""
-
-    def __init__(self, body: Body, progressed: Callable[[], None]) -> None:
-        super().__init__(body)
-        self._size = sum(map(len, body))
-        self._progressed = progressed
-
-    async def write(self, writer: AbstractStreamWriter) -> None:
-        for buffer in self._value:
-            for start in range(0, len(buffer), _PIECE_BYTES):
-                await writer.write(buffer[start : start + _PIECE_BYTES])
-                self._progressed()
-
-    def decode(self, encoding: str = "utf-8", errors: str = "strict") -> str:
-        return b"".join(self._value).decode(encoding, errors)
-
-
-def _authorization(filesystem: GCSFileSystem) -> dict[str, str]:
-    headers: dict[str, str] = {}
-    try:
-        filesystem.credentials.apply(headers)
-        return headers
-    except Exception as error:
-        cause = error.__cause__ or error
-        passing = isinstance(error, TransportError) or getattr(cause, "retryable", False)
-        problem = type(cause).__name__
-    cls = TransientError if passing else PermissionDeniedError
-    raise cls(f"the Google credentials could not be refreshed ({problem})")
+def _googles_endpoint(mutual_tls: bool) -> str:
+    universe = os.environ.get("GOOGLE_CLOUD_UNIVERSE_DOMAIN") or "googleapis.com"
+    allowed = os.environ.get("GOOGLE_API_USE_MTLS_ENDPOINT", "").lower() != "never"
+    if mutual_tls and allowed and universe == "googleapis.com":
+        return "https://storage.mtls.googleapis.com"
+    return f"https://storage.{universe}"

@@ -4,22 +4,28 @@ import base64
 import contextlib
 import json
 import uuid
+from collections.abc import Iterator
 
 from fastcrc import crc32
 
-from ckptfs import AlreadyExistsError, Parts, StorageError, TransientError
-from ckptfs_backends._gcs_client import Body, Client, Reply
-from ckptfs_backends._remote import CHUNK_BYTES, chunks, missing_bucket, retry_step
+from ckptfs import AlreadyExistsError, Buffer, Parts, StorageError, TransientError
+from ckptfs_backends._buckets import CHUNK_BYTES, is_transient, missing_bucket, retry_step
+from ckptfs_backends._gcs_client import Client, Reply
 
 _INCOMPLETE = 308
+_CACHED_BYTES = 256 << 10
 
 
 class Upload:
-    """One write: a single request if it fits in a chunk, and otherwise a resumable session."""
+    """One write: a single request if it fits in a chunk, and otherwise a resumable session.
 
-    def __init__(self, client: Client, bucket: str, key: str, if_absent: bool) -> None:
+    With `generation`, it replaces only that one, where 0 stands for no object at all, and
+    otherwise raises `AlreadyExistsError`.
+    """
+
+    def __init__(self, client: Client, bucket: str, key: str, generation: int | None) -> None:
         self._client, self._bucket, self._key = client, bucket, key
-        self._condition = {"ifGenerationMatch": "0"} if if_absent else {}
+        self._condition = {} if generation is None else {"ifGenerationMatch": str(generation)}
         # By default GCS may serve a public object from its cache for an hour after it changed.
         self._metadata = {"name": key, "cacheControl": "no-cache"}
         self._session: str | None = None
@@ -29,8 +35,7 @@ class Upload:
     def run(self, parts: Parts) -> None:
         start = 0
         try:
-            for chunk, is_last in chunks(parts, CHUNK_BYTES):
-                self._crc = crc32.iscsi(chunk, self._crc)
+            for chunk, is_last in self._chunks(parts):
                 if is_last and not start:
                     return self._check_stored(self._send_whole(chunk))
                 self._session = self._session or self._open_session()
@@ -43,10 +48,33 @@ class Upload:
         except BaseException:
             if self._session is not None and self._persisted is not None:
                 with contextlib.suppress(StorageError):
-                    self._client.request("DELETE", self._session, body=[])
+                    self._client.request("DELETE", self._session)
             raise
 
-    def _send_whole(self, content: bytearray) -> Reply:
+    def _chunks(self, parts: Parts) -> Iterator[tuple[memoryview, bool]]:
+        """Yields `(chunk, is_last)`, and keeps the checksum of all that it has yielded.
+
+        Unlike `Parts.chunks` it fills one buffer again and again, which costs far less than fresh
+        memory, and it sums each piece while that is in the processor's cache.
+        """
+        buffer, filled = bytearray(), 0
+        for part in parts:
+            rest = memoryview(part).cast("B") if memoryview(part).nbytes else b""
+            while rest:
+                if filled == CHUNK_BYTES:
+                    yield memoryview(buffer), False
+                    filled = 0
+                count = min(len(rest), CHUNK_BYTES - filled, _CACHED_BYTES)
+                if len(buffer) < CHUNK_BYTES:
+                    buffer += rest[:count]
+                else:
+                    memoryview(buffer)[filled : filled + count] = rest[:count]
+                self._crc = crc32.iscsi(rest[:count], self._crc)
+                filled, rest = filled + count, rest[count:]
+            rest = b""  # The producer may resize its buffer, which a view would prevent.
+        yield memoryview(buffer)[:filled], True
+
+    def _send_whole(self, content: Buffer) -> Reply:
         boundary = uuid.uuid4().hex
         metadata = json.dumps({**self._metadata, "crc32c": self._checksum()})
         head = (
@@ -54,7 +82,7 @@ class Upload:
             f"--{boundary}\r\nContent-Type: application/octet-stream\r\n\r\n"
         )
         headers = {"Content-Type": f"multipart/related; boundary={boundary}"}
-        body: Body = [head.encode(), content, f"\r\n--{boundary}--".encode()]
+        body = [head.encode(), content, f"\r\n--{boundary}--".encode()]
         return self._client.request("POST", self._url("multipart"), headers, body)
 
     def _open_session(self) -> str:
@@ -65,12 +93,12 @@ class Upload:
             raise self._error(reply)
         return reply.headers["Location"]
 
-    def _send_chunk(self, session: str, chunk: bytearray, start: int, is_last: bool) -> Reply:
+    def _send_chunk(self, session: str, chunk: memoryview, start: int, is_last: bool) -> Reply:
         """Returns once the server has all of the chunk, or has refused it for good."""
         end = start + len(chunk)
         total = end if is_last else "*"
 
-        def put(span: str, body: bytearray) -> Reply:
+        def put(span: str, body: Buffer) -> Reply:
             headers = {"Content-Range": f"bytes {span}/{total}"}
             if is_last:
                 headers["X-Goog-Hash"] = f"crc32c={self._checksum()}"
@@ -78,23 +106,24 @@ class Upload:
             reply = self._client.request("PUT", session, headers, [body])
             if reply.status == _INCOMPLETE:
                 self._persisted = int(reply.headers.get("Range", "").partition("-")[2] or -1) + 1
-            elif isinstance(error := self._client.error(reply), TransientError):
-                raise error
+            elif is_transient(reply.status):
+                raise self._client.error(reply)
+            elif reply.ok:
+                reply.json()  # If it broke off, the session repeats it when asked.
             return reply
 
         def advance() -> Reply:
             if self._persisted is None:
-                reply = put("*", bytearray())
+                reply = put("*", b"")
                 if self._persisted is None or (self._persisted == end and not is_last):
                     return reply
             while (before := self._persisted) is not None:
-                if not end - len(chunk) <= before <= end:
+                if not start <= before <= end:
                     raise StorageError(f"GCS claims {before} bytes of an upload that is at {end}")
-                del chunk[: len(chunk) - (end - before)]
-                reply = put(f"{before}-{end - 1}" if chunk else "*", chunk)
+                reply = put(f"{before}-{end - 1}" if before < end else "*", chunk[before - start :])
                 if self._persisted == end and not is_last:
                     break
-                if self._persisted == before:
+                if self._persisted is not None and self._persisted <= before:
                     raise TransientError("GCS took none of a chunk")
             return reply
 

@@ -2,15 +2,18 @@
 
 import contextlib
 import functools
+import gzip
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping
+import zlib
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
 from datetime import datetime
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import IO, TYPE_CHECKING, Any, ClassVar, cast
 from urllib.parse import quote
 
 from ckptfs import (
+    AlreadyExistsError,
     BackendError,
-    Buffer,
     Capabilities,
     Entry,
     InvalidKeyError,
@@ -19,20 +22,22 @@ from ckptfs import (
     NotFoundError,
     Parts,
     PermissionDeniedError,
+    StorageError,
     Url,
+    kit,
 )
-from ckptfs_backends import _remote
+from ckptfs_backends import _buckets
 
 if TYPE_CHECKING:
     from ckptfs_backends._gcs_client import Reply
 
 __all__ = ["GcsStorage"]
 
-_CONCURRENCY = 16
-_LISTED_FIELDS = "items(name,size,updated),prefixes,nextPageToken"
+_FIELDS = "name,size,updated,generation,contentEncoding"
+_GZIP_ERRORS = (gzip.BadGzipFile, EOFError, zlib.error)
 
 
-class GcsStorage(_remote.Downloading):
+class GcsStorage(kit.DownloadingStorage):
     """The objects of one bucket.
 
         ckptfs.save(GcsStorage("bucket", token=credentials) / "runs/a", tree)
@@ -47,15 +52,19 @@ class GcsStorage(_remote.Downloading):
         durable=True,
         streaming_writes=True,
         max_object_bytes=5 << 40,
-        concurrency=_CONCURRENCY,
+        concurrency=_buckets.default_concurrency(),
     )
-    url_options: ClassVar[Mapping[str, str]] = {
-        "anonymous": "true to send no credentials",
-        "endpoint": "another server; by default STORAGE_EMULATOR_HOST, or Google's",
-        "project": "the project that requester_pays bills",
-        "requester_pays": "true for a bucket that bills the caller",
-        "timeout": "seconds of silence after which a request fails and is retried (30)",
-        "token": "credentials: a key file's path, a dict, an access token or a google-auth object",
+    url_options: ClassVar[Mapping[str, kit.Option]] = {
+        "anonymous": _buckets.ANONYMOUS,
+        "concurrency": _buckets.CONCURRENCY,
+        "endpoint": kit.Option("another server; by default STORAGE_EMULATOR_HOST, or Google's"),
+        "project": kit.Option("the project that requester_pays bills"),
+        "requester_pays": kit.Option("true for a bucket that bills the caller", bool),
+        "timeout": kit.Option("seconds of silence before a request is retried; 30", kit.seconds),
+        "token": kit.Option(
+            "credentials: a key file's path, a dict, an access token or a google-auth object",
+            secret=True,
+        ),
     }
 
     def __init__(
@@ -67,7 +76,8 @@ class GcsStorage(_remote.Downloading):
         anonymous: bool = False,
         token: object = None,
         requester_pays: bool = False,
-        timeout: float = _remote.DEFAULT_TIMEOUT,
+        timeout: float = _buckets.DEFAULT_TIMEOUT,
+        concurrency: int | None = None,
     ) -> None:
         try:
             from ckptfs_backends._gcs_client import Client
@@ -79,7 +89,7 @@ class GcsStorage(_remote.Downloading):
             raise InvalidUrlError("option 'requester_pays' needs 'project', the one to bill")
         endpoint = endpoint or _emulator()
         if endpoint is not None:
-            endpoint = _remote.check_endpoint(endpoint)
+            endpoint = _buckets.check_endpoint(endpoint)
         if anonymous or (token is None and endpoint and endpoint.startswith("http:")):
             token = "anon"
         if isinstance(token, os.PathLike):
@@ -87,11 +97,13 @@ class GcsStorage(_remote.Downloading):
         if isinstance(token, str) and token.endswith(".json") and not os.path.exists(token):
             # gcsfs would take the path for an access token.
             raise InvalidUrlError("the key file that option 'token' names does not exist")
-        self._bucket = _remote.check_bucket(bucket)
+        self._bucket = _buckets.check_bucket(bucket)
         self._objects = f"/storage/v1/b/{bucket}/o"
         self._bucket_exists = False
-        seconds = _remote.check_timeout(timeout)
-        self._client = Client(endpoint, token, project, requester_pays, seconds)
+        if concurrency is not None:
+            self.capabilities = replace(self.capabilities, concurrency=kit.count(concurrency))
+        self._unzipped_sizes: dict[tuple[str, str | None], int] = {}
+        self._client = Client(endpoint, token, project, requester_pays, kit.seconds(timeout))
 
     @classmethod
     def from_url(cls, url: Url) -> Location:
@@ -99,18 +111,37 @@ class GcsStorage(_remote.Downloading):
         options: dict[str, Any] = {**url.options, **flags}
         return cls(url.authority, **options) / url.path
 
-    def write(self, key: str, parts: Parts, *, if_absent: bool = False) -> None:
-        from ckptfs_backends._gcs_upload import Upload
+    def download(self, key: str, download: kit.Download) -> None:
+        try:
+            if not self._fetch(key, download, download.headers):
+                self._fetch(key, download, {})
+        except _GZIP_ERRORS as error:
+            raise StorageError(f"{key!r} is marked as gzip, but is not: {error}") from None
 
-        Upload(self._client, self._bucket, _checked(key), if_absent).run(parts)
+    def write(self, key: str, parts: Parts, *, if_absent: bool = False) -> None:
+        self._upload(key, parts, 0 if if_absent else None)
+
+    def compare_and_swap(self, key: str, expected: bytes, data: bytes) -> bool:
+        try:
+            # Taken before the bytes, so that any change from then on fails the condition.
+            generation = int(self._describe(key)["generation"])
+            if self.read(key) != expected:
+                return False
+            self._upload(key, Parts([data]), generation)
+        except (NotFoundError, AlreadyExistsError):
+            return False
+        return True
 
     def size(self, key: str) -> int:
-        reply = self._client.request("GET", self._url(key, fields="size"))
-        self._check(reply, key)
-        return int(reply.json()["size"])
+        return self._size_of({**self._describe(key), "name": key})
 
     def list_objects(self, prefix: str = "") -> Iterable[Entry]:
-        return [entry for entry in self._entries(prefix) if not _is_placeholder(entry)]
+        entries = []
+        for item in self._items(prefix):
+            if not _is_placeholder(item):
+                with contextlib.suppress(NotFoundError):
+                    entries.append(Entry(item["name"], self._size_of(item), _time_of(item)))
+        return entries
 
     def children(self, prefix: str = "") -> Iterable[str]:
         start = f"{prefix}/" if prefix else ""
@@ -120,7 +151,7 @@ class GcsStorage(_remote.Downloading):
             objects.update(item["name"] for item in page.get("items", ()))
             folders.update(page.get("prefixes", ()))
         # A folder that is also an object has a placeholder, and may hold nothing else.
-        empty = {f for f in folders & objects if all(map(_is_placeholder, self._entries(f[:-1])))}
+        empty = {f for f in folders & objects if all(map(_is_placeholder, self._items(f[:-1])))}
         return [name[len(start) :] for name in (objects | folders) - empty - {start}]
 
     def delete(self, key: str) -> None:
@@ -128,51 +159,77 @@ class GcsStorage(_remote.Downloading):
             self._check(self._client.request("DELETE", self._url(key)), key)
 
     def delete_tree(self, prefix: str) -> None:
-        keys = [entry.key for entry in self._entries(prefix)]
-        for first in range(0, len(keys), _CONCURRENCY):
-            batch = keys[first : first + _CONCURRENCY]
-            tries = [self._client.start("DELETE", self._url(key)) for key in batch]
-            failed = [
-                key
-                for key, attempt in zip(batch, tries, strict=True)
-                if attempt.exception() or not attempt.result().ok
-            ]
-            for key in failed:
-                _remote.retry_step(functools.partial(self.delete, key))
+        def delete(item: Mapping[str, str]) -> None:
+            _buckets.retry_step(functools.partial(self.delete, item["name"]))
+
+        kit.parallel_map(delete, self._items(prefix), self.capabilities.concurrency or 1)
 
     def close(self) -> None:
         self._client.close()
 
-    def _download(
-        self, key: str, offset: int, length: int | None, take: Callable[[Buffer], None]
-    ) -> None:
-        window = _remote.Window(offset, length, take)
-        if _remote.is_requestable(offset, length):
-            headers = {"Accept-Encoding": "identity"}
-            if window.header:
-                headers["Range"] = window.header
-            url = self._url(key, alt="media")
-            reply = self._client.request("GET", url, headers, sink=window.feed)
-            if reply.status != 416:
-                self._check(reply, key)
-        _remote.check_received(self, key, offset, length, window.received)
+    def _upload(self, key: str, parts: Parts, generation: int | None) -> None:
+        from ckptfs_backends._gcs_upload import Upload
 
-    def _entries(self, prefix: str) -> Iterator[Entry]:
-        return (_entry(item) for page in self._pages(prefix) for item in page.get("items", ()))
+        Upload(self._client, self._bucket, _checked(key), generation).run(parts)
+
+    def _fetch(self, key: str, download: kit.Download, span: Mapping[str, str]) -> bool:
+        """Returns False if the object is stored as gzip, and the server cut the range from that."""
+        from ckptfs_backends._gcs_client import Reply
+
+        with self._client.open("GET", self._url(key, alt="media"), span) as response:
+            if response.status == 416:
+                return not _is_gzip(self._describe(key))
+            if response.status not in (200, 206):
+                reply = Reply.of(response)
+                self._check(reply, key)
+                raise self._client.error(reply)
+            if response.headers.get("Content-Encoding") != "gzip":
+                download.begin(response.headers)
+                download.pull(response.readinto)
+            elif response.status == 200:
+                download.begin({})
+                download.pull(gzip.GzipFile(fileobj=cast(IO[bytes], response)).readinto)
+            else:
+                return False
+        return True
+
+    def _describe(self, key: str) -> dict[str, Any]:
+        reply = self._client.request("GET", self._url(key, fields=_FIELDS))
+        self._check(reply, key)
+        return reply.json()
+
+    def _size_of(self, item: Mapping[str, str]) -> int:
+        """The size that a read gives. GCS knows only the stored size of a gzip-encoded object."""
+        stored = int(item.get("size", 0))
+        if not _is_gzip(item):
+            return stored
+        version = item["name"], item.get("generation")
+        if version not in self._unzipped_sizes:
+            counter = kit.Download(0, None, [])
+            try:
+                self._fetch(item["name"], counter, {})
+            except _GZIP_ERRORS:
+                return stored
+            self._unzipped_sizes[version] = counter.received
+        return self._unzipped_sizes[version]
+
+    def _items(self, prefix: str) -> Iterator[dict[str, Any]]:
+        return (item for page in self._pages(prefix) for item in page.get("items", ()))
 
     def _pages(self, prefix: str, **query: str) -> Iterator[dict[str, Any]]:
-        query.update(fields=_LISTED_FIELDS, prefix=f"{_checked(prefix)}/" if prefix else "")
+        query["prefix"] = f"{_checked(prefix)}/" if prefix else ""
+        query["fields"] = f"items({_FIELDS}),prefixes,nextPageToken"
         page = self._page(**query)
         yield page
         # Only the token tells the end: a page may be empty and still have a next one.
         while token := page.get("nextPageToken"):
-            page = _remote.retry_step(functools.partial(self._page, **query, pageToken=token))
+            page = _buckets.retry_step(functools.partial(self._page, **query, pageToken=token))
             yield page
 
     def _page(self, **query: str) -> dict[str, Any]:
         reply = self._client.request("GET", self._client.url(self._objects, **query))
         if reply.status == 404:
-            raise _remote.missing_bucket(self._bucket)
+            raise _buckets.missing_bucket(self._bucket)
         if not reply.ok:
             raise self._client.error(reply)
         return reply.json()
@@ -200,17 +257,20 @@ def _emulator() -> str | None:
 
 
 def _checked(key: str) -> str:
-    _remote.check_key_length(key)
+    _buckets.check_key_length(key)
     if "\r" in key or "\n" in key or key.startswith(".well-known/acme-challenge/"):
         raise InvalidKeyError(f"GCS cannot hold an object named {key!r}")
     return key
 
 
-def _entry(item: Mapping[str, str]) -> Entry:
-    modified = datetime.fromisoformat(item["updated"]).timestamp() if "updated" in item else None
-    return Entry(item["name"], int(item["size"]), modified)
+def _time_of(item: Mapping[str, str]) -> float | None:
+    return datetime.fromisoformat(item["updated"]).timestamp() if "updated" in item else None
 
 
-def _is_placeholder(entry: Entry) -> bool:
+def _is_gzip(item: Mapping[str, str]) -> bool:
+    return item.get("contentEncoding") == "gzip"
+
+
+def _is_placeholder(item: Mapping[str, str]) -> bool:
     """Consoles and gcsfuse stand for a folder with an empty object named like one."""
-    return entry.key.endswith("/") and entry.size == 0
+    return item["name"].endswith("/") and not int(item.get("size", 0))

@@ -35,7 +35,7 @@ class Download:
     def __init__(
         self, offset: int, length: int | None, target: bytearray | Sequence[memoryview]
     ) -> None:
-        """`target` is a bytearray to append to, or buffers of `length` bytes in all to fill."""
+        """`target` is a bytearray to append to, or buffers to fill. Any more is only counted."""
         self.offset, self.length = offset, length
         self.position = offset
         self.received = 0

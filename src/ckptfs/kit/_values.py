@@ -14,3 +14,10 @@ def seconds(value: float | str) -> float:
     if not 0 < number < math.inf:
         raise InvalidUrlError(f"a timeout must be a positive number of seconds, not {value!r}")
     return number
+
+
+def count(value: int | str) -> int:
+    """Reads a whole number of at least 1, such as a concurrency, or its text."""
+    if not str(value).strip().isdecimal() or int(value) < 1:
+        raise InvalidUrlError(f"a count must be a whole number of at least 1, not {value!r}")
+    return int(value)

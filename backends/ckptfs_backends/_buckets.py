@@ -1,0 +1,71 @@
+"""What GCS, S3 and Azure share beyond the kit: their options, names and long calls."""
+
+import os
+import re
+from collections.abc import Callable
+from typing import TypeVar
+
+from ckptfs import InvalidKeyError, InvalidUrlError, StorageError, TransientError, kit, retry
+
+T = TypeVar("T")
+
+CHUNK_BYTES = 8 << 20
+DEFAULT_TIMEOUT = 30.0
+_MAX_KEY_BYTES = 1024
+
+ANONYMOUS = kit.Option("true to send no credentials", bool)
+CONCURRENCY = kit.Option("requests in flight; by default two a core, from 16 to 128", kit.count)
+
+
+def default_concurrency() -> int:
+    """One connection carries about 90 MB/s, and hosts with more cores have faster networks."""
+    return min(max(2 * (os.cpu_count() or 1), 16), 128)
+
+
+def check_bucket(bucket: str, kind: str = "bucket") -> str:
+    # Not quoted in the error, since it may be a mistaken `user:password@bucket`.
+    if not re.fullmatch(r"[A-Za-z0-9$][A-Za-z0-9._-]*", bucket):
+        raise InvalidUrlError(f"a {kind}'s name is needed, of letters, digits, '.', '_' and '-'")
+    return bucket
+
+
+def check_endpoint(endpoint: object) -> str:
+    match = re.fullmatch(
+        r"https?://(?:\[[^\]]+\]|[^\s/?#@:]+)(?::(\d+))?(/[^\s?#]*)?", str(endpoint)
+    )
+    if not match or int(match[1] or 0) > 65535:
+        raise InvalidUrlError("the endpoint must be http://HOST[:PORT] or https://HOST[:PORT]")
+    return str(endpoint).rstrip("/")
+
+
+def check_key_length(key: str) -> None:
+    try:
+        length = len(key.encode())
+    except UnicodeEncodeError:
+        raise InvalidKeyError(f"{key!r} is not valid Unicode") from None
+    if length > _MAX_KEY_BYTES:
+        raise InvalidKeyError(f"{key!r} is longer than {_MAX_KEY_BYTES} bytes")
+
+
+def ancestors(key: str) -> list[str]:
+    return [key[: slash.start()] for slash in re.finditer("/", key)]
+
+
+def missing_bucket(bucket: str, kind: str = "bucket") -> StorageError:
+    """Never a `NotFoundError`, which would make a mistyped bucket look like a fresh run."""
+    return StorageError(f"the {kind} {bucket!r} does not exist")
+
+
+def is_transient(status: int) -> bool:
+    return isinstance(kit.error_for_status(status), TransientError)
+
+
+def retry_step(step: Callable[[], T]) -> T:
+    """Retries one step of a long call, which the core could only start again from nothing.
+
+    Giving up is final, so that the core's retries do not multiply these.
+    """
+    try:
+        return retry(step)
+    except TransientError as error:
+        raise StorageError(str(error)) from error
