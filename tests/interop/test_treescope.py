@@ -11,7 +11,7 @@ import treescope
 from treescope import ndarray_adapters, type_registries
 
 import ckptfs
-from ckptfs._inspect.treescope_view import render_html
+from ckptfs._inspect.treescope_adapter import render_html
 from ckptfs.testing import CountingStorage
 from tests.support.backends import FiveMethods, files, put, upload
 from tests.support.processes import run_python

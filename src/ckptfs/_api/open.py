@@ -69,7 +69,7 @@ class Checkpoint:
 
     def zarr_store(self) -> Store:
         """A read-only zarr store: a group with each array under its `StoredArray.name`."""
-        from ckptfs._inspect.zarr_view import CheckpointStore
+        from ckptfs._inspect.zarr_checkpoint import CheckpointStore
 
         return CheckpointStore(self)
 
@@ -87,7 +87,7 @@ class Checkpoint:
         return f"Checkpoint({str(self.location)!r})"
 
     def __treescope_repr__(self, path: str | None, subtree_renderer: Any) -> Any:
-        from ckptfs._inspect.treescope_view import render_checkpoint
+        from ckptfs._inspect.treescope_adapter import render_checkpoint
 
         return render_checkpoint(self, path, subtree_renderer)
 

@@ -164,7 +164,7 @@ class StoredArray:
 
     def tensorstore(self) -> tensorstore.TensorStore:
         """A lazy, read-only TensorStore view."""
-        from ckptfs._inspect.tensorstore_view import tensorstore_view
+        from ckptfs._inspect.tensorstore_adapter import tensorstore_view
 
         return tensorstore_view(self)
 
@@ -172,12 +172,12 @@ class StoredArray:
         return f"StoredArray({self.name!r}, {self.dtype.name}{list(self.shape)})"
 
     def __treescope_ndarray_adapter__(self) -> Any:
-        from ckptfs._inspect.treescope_view import current_adapter
+        from ckptfs._inspect.treescope_adapter import current_adapter
 
         return current_adapter()
 
     def __treescope_repr__(self, path: str | None, subtree_renderer: Any) -> Any:
-        from ckptfs._inspect.treescope_view import render_array_line
+        from ckptfs._inspect.treescope_adapter import render_array_line
 
         return render_array_line(self, path)
 
@@ -189,7 +189,7 @@ def notebook_bundle(value: object) -> dict[str, str] | None:
     """Not `_repr_html_`, since treescope would add that as a second page below every leaf."""
     if importlib.util.find_spec("treescope") is None or _has_html_formatter(value):
         return None
-    from ckptfs._inspect.treescope_view import render_html
+    from ckptfs._inspect.treescope_adapter import render_html
 
     return {"text/html": render_html(value)}
 
