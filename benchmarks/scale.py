@@ -11,20 +11,20 @@ import numpy as np
 
 import ckptfs
 from benchmarks.measuring import MIB, measure
-from ckptfs._api.stored_array import read_regions
 from ckptfs._chunks.reader import DEFAULT_MEMORY_BUDGET
 from ckptfs._chunks.writer import CHUNK_BYTES, ChunkWriter
 from ckptfs._commit import protocols
-from ckptfs._formats.detect import WHOLE
 from ckptfs._formats.native import body as native
+from ckptfs._formats.native.content import SingleTree
 from ckptfs._formats.native.plan import TreePlan, plan_tree
 from ckptfs._model import grid
-from ckptfs._model.tree import ArrayLeaf, ArrayType
+from ckptfs._model.tree import ArrayLeaf, ArrayType, Layout
 from ckptfs._model.zarr_metadata import ArrayMetadata
+from ckptfs._reading.read import read_regions
+from ckptfs._reading.ref import ref_of
 from ckptfs._storage.folder import Folder
-from ckptfs._writing.job import Content, decode_share, draft_checkpoint, encode_share
-from ckptfs._writing.plan import Dealer, Gathered
-from ckptfs._writing.staging import Values
+from ckptfs._writing.job import decode_written, encode_written
+from ckptfs._writing.share import Dealer
 from ckptfs.testing import CountingStorage
 from ckptfs_backends.local import LocalStorage
 
@@ -37,14 +37,15 @@ def scale(folder: pathlib.Path, runs: int) -> dict[str, Any]:
     chunks = grid.chunk_shape(shape, (_ROWS, _COLUMNS), 4, CHUNK_BYTES, None)
     kind = ArrayType(ArrayMetadata(shape, "int32", chunks))
     names = [f"model.layers.{number}.kernel" for number in range(ARRAYS)]
-    plan = plan_tree({name: ArrayLeaf((name,), kind) for name in names}, "ocdbt")
-    content = Content({WHOLE: Gathered(plan, Values(), [], {}, [])})
+    plan = plan_tree({name: ArrayLeaf((name,), kind) for name in names}, Layout.OCDBT)
     storage = CountingStorage(LocalStorage(folder))
     with protocols.begin(Folder(storage / "a"), overwrite=False) as attempt:
         messages = [_write_share(plan, attempt.work, attempt.id, p) for p in range(PROCESSES)]
 
         def merge_and_commit() -> None:
-            attempt.commit(draft_checkpoint(content, list(map(decode_share, messages)), attempt.id))
+            shares = [decode_written(message)[""] for message in messages]
+            draft = native.draft_tree(plan, shares, attempt.id)
+            attempt.commit(SingleTree.of(None, None).draft({"": draft}))
 
         _, primary = measure(merge_and_commit)
     readers = {
@@ -62,8 +63,8 @@ def _write_share(plan: TreePlan, work: Folder, attempt: str, process: int) -> by
     writer = ChunkWriter(
         work, lambda some: (values for _ in some), lambda _: None, DEFAULT_MEMORY_BUDGET, 0
     )
-    written = writer.write_packed(chunks, lambda number: native.data_file(attempt, process, number))
-    return encode_share({WHOLE: written})
+    written = native.write_chunks(plan, writer, chunks, attempt, process)
+    return encode_written({"": written})
 
 
 def _read_share(storage: CountingStorage, rows: range) -> dict[str, float]:
@@ -71,7 +72,7 @@ def _read_share(storage: CountingStorage, rows: range) -> dict[str, float]:
     tree, opening = measure(lambda: ckptfs.open(storage / "a").tree)
     index_bytes = storage.bytes_read
     storage.reset()
-    shards = read_regions([(array, (rows, range(_COLUMNS))) for array in tree.values()])
+    shards = read_regions([(ref_of(a), (rows, range(_COLUMNS))) for a in tree.values()])
     if not all((np.array(rows) // _ROWS == shard.T).all() for shard in shards):
         raise SystemExit("a shard was loaded wrongly")
     return {

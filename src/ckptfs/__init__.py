@@ -43,8 +43,8 @@ _LAZY = {
     "Checkpoint": "_api.open",
     "CheckpointManager": "_manager.manager",
     "PendingSave": "_writing.background",
-    "Problem": "_reading.verify",
-    "Report": "_reading.verify",
+    "Problem": "_model.report",
+    "Report": "_model.report",
     "StoredArray": "_api.stored_array",
     "cleanup": "_api.remove",
     "copy": "_api.copy",
@@ -53,9 +53,9 @@ _LAZY = {
     "open": "_api.open",
     "save": "_api.save",
     "save_async": "_api.save",
-    "verify": "_reading.verify",
+    "verify": "_api.verify",
 }
-_LAZY_MODULES = ("arrays", "interop", "sharding", "testing", "utils")
+_LAZY_MODULES = ("arrays", "interop", "kit", "sharding", "testing", "utils")
 
 if TYPE_CHECKING:
     from ckptfs._api.copy import copy
@@ -64,9 +64,10 @@ if TYPE_CHECKING:
     from ckptfs._api.remove import cleanup, delete
     from ckptfs._api.save import save, save_async
     from ckptfs._api.stored_array import StoredArray
+    from ckptfs._api.verify import verify
     from ckptfs._manager.manager import CheckpointManager
     from ckptfs._manager.retention import Best
-    from ckptfs._reading.verify import Problem, Report, verify
+    from ckptfs._model.report import Problem, Report
     from ckptfs._writing.background import PendingSave
 else:
 

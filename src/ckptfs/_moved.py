@@ -11,7 +11,7 @@ _MOVED = {
     "storage.location": "_storage.location",
     "storage.url": "_storage.url",
     "checkpoint.sharding_metadata": "_runtime.shardings",
-    "checkpoint.verify": "_reading.verify",
+    "checkpoint.verify": "_model.report",
     "manager.retention": "_manager.retention",
     "manager.steps": "_commit.steps",
 }

@@ -1,8 +1,30 @@
 """Every error that ckptfs raises. Each can be made from just a message."""
 
+from typing import NamedTuple, Self
+
+
+class Hint(NamedTuple):
+    """The advice that ends a message, as a program and as the command would follow it."""
+
+    python: str
+    command: str = ""
+
 
 class CkptfsError(Exception):
     """The base of all ckptfs errors."""
+
+    hint = Hint("")
+
+    def with_hint(self, python: str, *, command: str = "") -> Self:
+        self.hint = Hint(python, command)
+        return self
+
+    def worded(self, advice: str) -> str:
+        """The message, ending in one form of its hint."""
+        return f"{super().__str__()} {advice}" if advice else super().__str__()
+
+    def __str__(self) -> str:
+        return self.worded(self.hint.python)
 
 
 class InvalidArgumentError(CkptfsError, ValueError):

@@ -84,7 +84,7 @@ def test_every_chain_loads_slices_and_verifies(chain, ocdbt):
 @pytest.mark.parametrize("chain", CHAINS)
 def test_only_unusual_chains_go_to_tensorstore(chain):
     metadata = parse_zarr(json.dumps(CHAINS[chain]).encode(), all_chunks_stored=True)
-    assert (metadata.foreign is None) == (chain in FAST)
+    assert (metadata.rare_codecs is None) == (chain in FAST)
 
 
 @pytest.mark.parametrize("chain", CHAINS)

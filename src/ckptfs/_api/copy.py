@@ -5,7 +5,7 @@ from collections.abc import Callable
 from ckptfs._chunks.reader import DEFAULT_MEMORY_BUDGET, check_budget
 from ckptfs._commit.status import State, inspect
 from ckptfs._commit.steps import step_of
-from ckptfs._formats.detect import find_contents
+from ckptfs._formats.detect import find
 from ckptfs._progress import Progress, check_progress
 from ckptfs._storage.folder import Folder
 from ckptfs._storage.location import Location, Where, located
@@ -40,10 +40,10 @@ def copy(
         old, new = Folder(origin), Folder(goal)
 
         def copy_one(name: str) -> Location:
-            contents = find_contents(old / name, allow_unmarked=allow_unmarked)
-            if _is_inside(goal / name, contents.folder.location):
-                raise InvalidArgumentError(f"cannot copy {contents.folder} into itself")
-            copy_checkpoint(contents, new / name, overwrite, memory_budget, progress)
+            found = find(old / name, allow_unmarked)
+            if _is_inside(goal / name, found.source.folder.location):
+                raise InvalidArgumentError(f"cannot copy {found.source.folder} into itself")
+            copy_checkpoint(found, new / name, overwrite, memory_budget, progress)
             return goal / name
 
         wait_for_saves(origin)

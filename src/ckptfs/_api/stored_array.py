@@ -2,23 +2,21 @@
 
 from __future__ import annotations
 
-import importlib.util
-import math
-import operator
-import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ckptfs._chunks.decoding import Target
-from ckptfs._chunks.memory import allocate
-from ckptfs._chunks.reader import DEFAULT_MEMORY_BUDGET, ChunkReader, Job, plan_jobs
-from ckptfs._formats.detect import Contents
+from ckptfs._chunks.reader import DEFAULT_MEMORY_BUDGET
+from ckptfs._inspect.notebook import notebook_bundle
 from ckptfs._model import dtypes
 from ckptfs._model.dtypes import Array, DType
-from ckptfs._model.grid import Region, Shape
-from ckptfs._model.tree import ArrayLeaf, StoredTree, describe
+from ckptfs._model.grid import Shape
+from ckptfs._model.indexing import parse_index
+from ckptfs._model.tree import describe
+from ckptfs._reading.fill import AsJax, Wanted, fill
+from ckptfs._reading.read import read_regions
+from ckptfs._reading.ref import Lazy
 from ckptfs.errors import InvalidArgumentError
 
 if TYPE_CHECKING:
@@ -28,7 +26,7 @@ if TYPE_CHECKING:
     from ckptfs._runtime.shardings import ShardingMetadata
 
 
-class StoredArray:
+class StoredArray(Lazy):
     """A leaf of `ckptfs.open(where).tree`.
 
         embedding = ckptfs.open(where).tree["embedding"]
@@ -39,29 +37,23 @@ class StoredArray:
     uint32 data, with `key_impl` set.
     """
 
-    def __init__(
-        self, contents: Contents, tree: StoredTree, leaf: ArrayLeaf, casts: tuple[DType, ...] = ()
-    ) -> None:
-        self._contents, self._tree, self._leaf = contents, tree, leaf
-        self._casts = casts  # All of them, since each may round.
-
     @property
     def name(self) -> str:
         """Its name in zarr terms, as in `Checkpoint.zarr_store()`."""
-        return self._leaf.name
+        return self._ref.leaf.name
 
     @property
     def shape(self) -> Shape:
-        return self._leaf.type.metadata.shape
+        return self._ref.metadata.shape
 
     @property
     def chunks(self) -> Shape:
         """The shape of the pieces in which it is stored and read."""
-        return self._leaf.type.metadata.chunks
+        return self._ref.metadata.chunks
 
     @property
     def dtype(self) -> DType:
-        return self._casts[-1] if self._casts else self._leaf.type.metadata.dtype
+        return self._ref.dtype
 
     @property
     def ndim(self) -> int:
@@ -69,34 +61,34 @@ class StoredArray:
 
     @property
     def size(self) -> int:
-        return math.prod(self.shape)
+        return self._ref.size
 
     @property
     def nbytes(self) -> int:
-        return self.size * self.dtype.itemsize
+        return self._ref.nbytes
 
     @property
     def key_impl(self) -> str | None:
-        return self._leaf.type.key_impl
+        return self._ref.leaf.type.key_impl
 
     @property
     def sharding(self) -> jax.sharding.Sharding | None:
         """The saved sharding, or None if there is none or its devices are absent."""
-        if self._leaf.type.sharding is None:
+        if self._ref.leaf.type.sharding is None:
             return None
-        from ckptfs._runtime.placing import saved_sharding
+        from ckptfs._runtime.placing import rebuild_sharding
 
-        return saved_sharding(self._leaf.type)
+        return rebuild_sharding(self._ref.leaf.type)
 
     @property
     def sharding_metadata(self) -> ShardingMetadata | None:
         """The saved sharding, whether or not its devices exist."""
-        if self._leaf.type.sharding is None:
+        if self._ref.leaf.type.sharding is None:
             return None
         from ckptfs._runtime.shardings import from_serialized_string
 
         try:
-            return from_serialized_string(self._leaf.type.sharding)
+            return from_serialized_string(self._ref.leaf.type.sharding)
         except (ValueError, NotImplementedError):
             return None
 
@@ -123,13 +115,13 @@ class StoredArray:
 
     def __getitem__(self, index: Any) -> Any:
         """Basic indexing: integers, slices, `...` and None."""
-        region, finish = _parse_index(index, self.shape)
-        return read_regions([(self, region)])[0][finish]
+        region, finish = parse_index(index, self.shape)
+        return read_regions([(self._ref, region)])[0][finish]
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         if copy is False:
             raise ValueError("a StoredArray has to be read, which makes a copy")
-        values = read_regions([(self, self._leaf.type.metadata.region)])[0]
+        values = read_regions([(self._ref, self._ref.metadata.region)])[0]
         return values if dtype is None else values.astype(dtype, copy=False)
 
     def __jax_array__(self) -> Any:
@@ -138,14 +130,14 @@ class StoredArray:
         return jnp.asarray(np.asarray(self))
 
     def astype(self, dtype: Any) -> StoredArray:
-        """A view that converts as it reads."""
+        """The same array, converted as it is read."""
         is_named = isinstance(dtype, str) and dtype in dtypes.ITEM_SIZES
         wanted = dtypes.from_name(dtype) if is_named else dtypes.storable(np.dtype(dtype))
         if wanted is None or self.key_impl:
-            raise InvalidArgumentError(f"leaf {describe(self._leaf.path)} cannot become {dtype}")
-        if wanted == self.dtype:
-            return self
-        return StoredArray(self._contents, self._tree, self._leaf, (*self._casts, wanted))
+            raise InvalidArgumentError(
+                f"leaf {describe(self._ref.leaf.path)} cannot become {dtype}"
+            )
+        return self if wanted == self.dtype else StoredArray(self._ref.astype(wanted))
 
     def item(self) -> Any:
         if self.size != 1:
@@ -154,19 +146,17 @@ class StoredArray:
 
     def to_device(self, device: Any = None) -> Any:
         """Loads onto a device or a sharding; by default, as `load` would."""
-        from ckptfs._api.load import load_array
+        from ckptfs._runtime.placing import like_on
 
-        if len(self._casts) < 2:
-            return load_array(self, device)
-        import jax
-
-        return jax.device_put(np.asarray(self), self.sharding if device is None else device)
+        like = None if device is None else like_on(self.shape, self.dtype, device)
+        wanted = Wanted(self._ref, AsJax(self._ref.leaf.type, self.key_impl, like))
+        return fill([wanted], DEFAULT_MEMORY_BUDGET)[0]
 
     def tensorstore(self) -> tensorstore.TensorStore:
-        """A lazy, read-only TensorStore view."""
-        from ckptfs._inspect.tensorstore_adapter import tensorstore_view
+        """A lazy, read-only TensorStore."""
+        from ckptfs._inspect.tensorstore_adapter import as_tensorstore
 
-        return tensorstore_view(self)
+        return as_tensorstore(self._ref, repr(self))
 
     def __repr__(self) -> str:
         return f"StoredArray({self.name!r}, {self.dtype.name}{list(self.shape)})"
@@ -179,77 +169,7 @@ class StoredArray:
     def __treescope_repr__(self, path: str | None, subtree_renderer: Any) -> Any:
         from ckptfs._inspect.treescope_adapter import render_array_line
 
-        return render_array_line(self, path)
+        return render_array_line(self._ref, path)
 
-    def _repr_mimebundle_(self, **options: Any) -> dict[str, str] | None:
+    def _repr_mimebundle_(self, **options: object) -> dict[str, str] | None:
         return notebook_bundle(self)
-
-
-def notebook_bundle(value: object) -> dict[str, str] | None:
-    """Not `_repr_html_`, since treescope would add that as a second page below every leaf."""
-    if importlib.util.find_spec("treescope") is None or _has_html_formatter(value):
-        return None
-    from ckptfs._inspect.treescope_adapter import render_html
-
-    return {"text/html": render_html(value)}
-
-
-def _has_html_formatter(value: object) -> bool:
-    """Treescope registers one as IPython's default, and a second page would read it all again."""
-    shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
-    try:
-        return bool(shell and shell.display_formatter.formatters["text/html"].lookup(value))
-    except KeyError:
-        return False
-
-
-def read_regions(
-    wanted: Sequence[tuple[StoredArray, Region]], memory_budget: int = DEFAULT_MEMORY_BUDGET
-) -> list[Array]:
-    """Reads many regions at once, so that each chunk is fetched once and requests are merged."""
-    outs: list[Array] = []
-    targets: dict[ArrayLeaf, tuple[StoredArray, list[Target]]] = {}
-    for array, region in wanted:
-        dtype = array._casts[0] if array._casts else array.dtype
-        outs += allocate([(tuple(map(len, region)), dtype)], array._tree.folder)
-        targets.setdefault(array._leaf, (array, []))[1].append(Target(region, outs[-1]))
-    jobs: dict[tuple[Contents, Any], list[Job]] = {}
-    for leaf, (array, each) in targets.items():
-        source = array._contents, array._tree.folder
-        jobs.setdefault(source, []).extend(plan_jobs(array._tree, leaf, each))
-    for (contents, folder), batch in jobs.items():
-        with contents.unchanged():
-            ChunkReader(folder, memory_budget).run(batch)
-    for number, (array, _) in enumerate(wanted):
-        for dtype in array._casts[1:]:
-            values, outs[number] = outs[number], np.empty_like(outs[number], dtype)
-            dtypes.assign(outs[number], values)
-    return outs
-
-
-def _parse_index(index: Any, shape: Shape) -> tuple[Region, tuple[Any, ...]]:
-    """Splits an index into an ascending region to read, and an index into what was read."""
-    parts = index if isinstance(index, tuple) else (index,)
-    ellipses = sum(part is ... for part in parts)
-    spare = len(shape) - sum(part is not None and part is not ... for part in parts)
-    if spare < 0 or ellipses > 1:
-        raise IndexError(f"too many indices for an array of shape {shape}")
-    region: list[range] = []
-    finish: list[Any] = []
-    for part in parts:
-        if part is ... or part is None:
-            region += map(range, shape[len(region) : len(region) + spare] if part is ... else ())
-            finish.append(part)
-        elif isinstance(part, slice):
-            span = range(shape[len(region)])[part]
-            region.append(span if span.step > 0 else span[::-1])
-            finish.append(slice(None, None, 1 if span.step > 0 else -1))
-        elif isinstance(part, bool | np.bool_) or np.ndim(part):
-            raise IndexError("a StoredArray takes only integers, slices, ... and None")
-        else:
-            position, length = operator.index(part), shape[len(region)]
-            if not -length <= position < length:
-                raise IndexError(f"index {position} is outside axis {len(region)} of {shape}")
-            region.append(range(position % length, position % length + 1))
-            finish.append(0)
-    return (*region, *map(range, shape[len(region) :])), tuple(finish)

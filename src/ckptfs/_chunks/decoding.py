@@ -12,7 +12,7 @@ import numpy as np
 import zstandard
 from fastcrc.crc32 import iscsi as crc32c
 
-from ckptfs._chunks.rare_codecs import decode_foreign
+from ckptfs._chunks.rare_codecs import decode_rare
 from ckptfs._model import grid
 from ckptfs._model.dtypes import Array, DType, assign, bytes_of, is_float
 from ckptfs._model.grid import Region, Shape
@@ -23,7 +23,7 @@ _SHARD_INDEX_BYTES = 20
 _ZSTD_MOST_EXPANSION = 1 << 15
 
 
-class Target(NamedTuple):
+class Destination(NamedTuple):
     """A region of a stored array, and the array that receives it."""
 
     region: Region
@@ -61,19 +61,21 @@ def check_trailer(
             raise ValueError("a chunk's shard index is wrong")
 
 
-def direct_view(targets: Sequence[Target], start: Shape, size: Shape, dtype: DType) -> Array | None:
+def direct_view(
+    destinations: Sequence[Destination], start: Shape, size: Shape, dtype: DType
+) -> Array | None:
     """The one place where a box of values belongs, if it can be read straight into there."""
-    if len(targets) != 1 or targets[0].out.dtype != dtype:
+    if len(destinations) != 1 or destinations[0].out.dtype != dtype:
         return None
-    region, out = targets[0]
+    region, out = destinations[0]
     if (met := grid.overlap(region, start, size)) is None:
         return None
     view = out[met[1]]
     return view if view.shape == size and view.flags.c_contiguous else None
 
 
-def scatter(values: Array, start: Shape, targets: Sequence[Target]) -> None:
-    for region, out in targets:
+def scatter(values: Array, start: Shape, destinations: Sequence[Destination]) -> None:
+    for region, out in destinations:
         if met := grid.overlap(region, start, values.shape):
             assign(out[met[1]], values[met[0]])
 
@@ -83,21 +85,23 @@ def decode(
     stored: memoryview,
     expected_crc: int | None,
     start: Shape,
-    targets: Sequence[Target],
+    destinations: Sequence[Destination],
     slab_bytes: int,
 ) -> None:
     """Checks and decodes a chunk that is whole in memory."""
-    if metadata.foreign is not None:
-        return scatter(decode_foreign(metadata, bytes(stored)), start, targets)
+    if metadata.rare_codecs is not None:
+        return scatter(decode_rare(metadata, bytes(stored)), start, destinations)
     check_length(metadata, len(stored))
     split = len(stored) - trailer_bytes(metadata)
     payload = stored[:split]
     crc = crc32c(payload) if metadata.checksummed else None
     check_trailer(metadata, stored[split:], split, crc, expected_crc)
     if metadata.compressed:
-        decode_stream(metadata, decompressing(payload), start, targets, slab_bytes)
+        decode_stream(metadata, decompressing(payload), start, destinations, slab_bytes)
     else:
-        scatter(np.frombuffer(payload, metadata.dtype).reshape(metadata.chunks), start, targets)
+        scatter(
+            np.frombuffer(payload, metadata.dtype).reshape(metadata.chunks), start, destinations
+        )
 
 
 def decompressing(source: Any, read_size: int = 1 << 17) -> Stream:
@@ -109,7 +113,7 @@ def decode_stream(
     metadata: ArrayMetadata,
     stream: Stream,
     start: Shape,
-    targets: Sequence[Target],
+    destinations: Sequence[Destination],
     slab_bytes: int,
     is_enough: Callable[[Shape], bool] = lambda start: False,
 ) -> bool:
@@ -118,7 +122,7 @@ def decode_stream(
         for corner, size in grid.slabs(start, metadata.chunks, metadata.dtype.itemsize, slab_bytes):
             if is_enough(corner):
                 return False
-            direct = direct_view(targets, corner, size, metadata.dtype)
+            direct = direct_view(destinations, corner, size, metadata.dtype)
             slab = np.empty(size, metadata.dtype) if direct is None else direct
             rest = bytes_of(slab)
             while rest:
@@ -126,7 +130,7 @@ def decode_stream(
                     raise ValueError("a chunk decodes to too few bytes")
                 rest = rest[count:]
             if direct is None:
-                scatter(slab, corner, targets)
+                scatter(slab, corner, destinations)
         if stream.readinto(bytearray(1)):
             raise ValueError("a chunk decodes to too many bytes")
     except zstandard.ZstdError as error:

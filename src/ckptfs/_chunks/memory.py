@@ -11,7 +11,10 @@ from ckptfs._model.grid import Shape
 from ckptfs.errors import CheckpointError
 
 _ALIGNMENT = 64  # JAX on the CPU adopts memory so aligned, and copies any other.
-_MACHINE_BYTES = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+# Linux promises memory that it does not have. Windows, which has no sysconf, refuses by itself.
+_MACHINE_BYTES = (
+    os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") if hasattr(os, "sysconf") else math.inf
+)
 
 
 def allocate(wanted: Sequence[tuple[Shape, DType]], where: object) -> list[Array]:

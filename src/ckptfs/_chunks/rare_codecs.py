@@ -15,11 +15,11 @@ from ckptfs._model.limits import MAX_CODECS
 from ckptfs._model.zarr_metadata import SHARDING, ArrayMetadata, codec_names
 
 
-def decode_foreign(metadata: ArrayMetadata, stored: bytes) -> Array:
+def decode_rare(metadata: ArrayMetadata, stored: bytes) -> Array:
     """Presents the chunk, in memory, as the only one of an array with the same codecs."""
     import tensorstore
 
-    fields = {**json.loads(metadata.foreign or ""), "shape": metadata.chunks}
+    fields = {**json.loads(metadata.rare_codecs or ""), "shape": metadata.chunks}
     is_v3 = fields["zarr_format"] == 3
     if is_v3 or fields["compressor"]:
         codecs = fields["codecs"] if is_v3 else [{"name": fields["compressor"]["id"]}]

@@ -10,12 +10,13 @@ import numpy as np
 from fastcrc.crc32 import iscsi as crc32c
 
 from ckptfs._chunks import decoding
-from ckptfs._chunks.decoding import Target
+from ckptfs._chunks.decoding import Destination
+from ckptfs._chunks.stored import Extent, StoredTree
 from ckptfs._chunks.writer import CHUNK_BYTES
 from ckptfs._model import grid
 from ckptfs._model.dtypes import bytes_of
 from ckptfs._model.grid import Region, Shape
-from ckptfs._model.tree import ArrayLeaf, Extent, StoredTree, describe
+from ckptfs._model.tree import ArrayLeaf, describe
 from ckptfs._storage.folder import Folder
 from ckptfs._storage.keys import join
 from ckptfs._storage.threads import parallel_map
@@ -47,7 +48,7 @@ class Job:
     leaf: ArrayLeaf
     position: Shape
     extent: Extent | None
-    targets: Sequence[Target]
+    destinations: Sequence[Destination]
 
     @property
     def start(self) -> Shape:
@@ -58,23 +59,27 @@ class Job:
         return self.extent.file if self.extent else ""
 
 
-def plan_jobs(tree: StoredTree, leaf: ArrayLeaf, targets: Sequence[Target]) -> Iterable[Job]:
+def plan_jobs(
+    tree: StoredTree, leaf: ArrayLeaf, destinations: Sequence[Destination]
+) -> Iterable[Job]:
     metadata = leaf.type.metadata
-    if metadata.chunk_count == 1 and all(target.out.size for target in targets):
+    if metadata.chunk_count == 1 and all(destination.out.size for destination in destinations):
         origin = (0,) * len(metadata.shape)
-        return [job_for(tree, leaf, origin, targets)]
+        return [job_for(tree, leaf, origin, destinations)]
     wanted: dict[Shape, Job] = {}
-    for target in targets:
-        for position in grid.chunks_touching(target.region, metadata.chunks):
+    for destination in destinations:
+        for position in grid.chunks_touching(destination.region, metadata.chunks):
             if (job := wanted.get(position)) is None:
-                wanted[position] = job_for(tree, leaf, position, [target])
+                wanted[position] = job_for(tree, leaf, position, [destination])
             else:
-                job.targets = [*job.targets, target]
+                job.destinations = [*job.destinations, destination]
     return wanted.values()
 
 
-def job_for(tree: StoredTree, leaf: ArrayLeaf, position: Shape, targets: Sequence[Target]) -> Job:
-    job = Job(leaf, position, tree.locate(leaf, position), targets)
+def job_for(
+    tree: StoredTree, leaf: ArrayLeaf, position: Shape, destinations: Sequence[Destination]
+) -> Job:
+    job = Job(leaf, position, tree.find_chunk(leaf, position), destinations)
     if job.extent is None and leaf.type.metadata.fill is None:
         key = join(leaf.name, leaf.type.metadata.chunk_key(position))
         raise _damage(tree.folder, job, f"its index lacks the chunk {key!r}")
@@ -85,7 +90,7 @@ def stored_bytes(tree: StoredTree, leaf: ArrayLeaf, regions: Iterable[Region]) -
     """What reading these regions would fetch; for plain zarr files, an estimate."""
     metadata = leaf.type.metadata
     positions = {p for region in regions for p in grid.chunks_touching(region, metadata.chunks)}
-    extents = filter(None, (tree.locate(leaf, position) for position in positions))
+    extents = filter(None, (tree.find_chunk(leaf, position) for position in positions))
     return sum(metadata.chunk_bytes if e.length is None else e.length for e in extents)
 
 
@@ -193,13 +198,13 @@ class ChunkReader:
         if extent is not None and extent.length is None:
             extent = job.extent = self._resolve(job, extent)
         if extent is None:
-            decoding.scatter(decoding.fill_chunk(metadata), job.start, job.targets)
+            decoding.scatter(decoding.fill_chunk(metadata), job.start, job.destinations)
         elif extent.inline is not None:
             self._decode(job, memoryview(extent.inline))
             job.extent = extent._replace(inline=None)
         elif (extent.length or 0) <= self._request_bytes:
             self._read_together([job])
-        elif metadata.foreign:
+        elif metadata.rare_codecs:
             self._decode(job, memoryview(self._folder.read(*extent[:3])))
         else:
             self._stream(job, extent)
@@ -247,7 +252,7 @@ class ChunkReader:
     def _decode(self, job: Job, stored: memoryview) -> None:
         crc = job.extent.crc if job.extent else None
         decoding.decode(
-            job.leaf.type.metadata, stored, crc, job.start, job.targets, self._slab_bytes
+            job.leaf.type.metadata, stored, crc, job.start, job.destinations, self._slab_bytes
         )
 
     def _stream(self, job: Job, extent: Extent) -> None:
@@ -259,13 +264,13 @@ class ChunkReader:
         stream: decoding.Stream = payload
         if metadata.compressed:
             stream = decoding.decompressing(payload, self._request_bytes // 2)
-        last_row = max((t.region[0][-1] for t in job.targets if t.region), default=math.inf)
+        last_row = max((t.region[0][-1] for t in job.destinations if t.region), default=math.inf)
         if (
             decoding.decode_stream(
                 metadata,
                 stream,
                 job.start,
-                job.targets,
+                job.destinations,
                 self._slab_bytes if metadata.compressed else self._request_bytes,
                 is_enough=lambda corner: not metadata.checksummed and corner[0] > last_row,
             )
@@ -285,11 +290,11 @@ def _direct_bytes(job: Job, length: int) -> memoryview | None:
     metadata = job.leaf.type.metadata
     if not metadata.is_raw or length != metadata.chunk_bytes + decoding.trailer_bytes(metadata):
         return None
-    if len(job.targets) == 1 and metadata.chunks == metadata.shape:
-        out = job.targets[0].out  # The common small leaf, which needs no geometry.
+    if len(job.destinations) == 1 and metadata.chunks == metadata.shape:
+        out = job.destinations[0].out  # The common small leaf, which needs no geometry.
         if out.shape == metadata.shape and out.dtype == metadata.dtype and out.flags.c_contiguous:
             return bytes_of(out)
-    view = decoding.direct_view(job.targets, job.start, metadata.chunks, metadata.dtype)
+    view = decoding.direct_view(job.destinations, job.start, metadata.chunks, metadata.dtype)
     return None if view is None else bytes_of(view)
 
 

@@ -26,6 +26,7 @@ CHUNK_ROW = np.dtype([("file", "<u4"), ("crc", "<u4"), ("offset", "<u8"), ("leng
 CHUNK_BYTES = 4 << 20
 _SMALLEST_FILE = 8 << 20
 _LARGEST_FILE = 1 << 30  # Bounds the cost of a retry, and the parts of an upload.
+_LARGEST_UNSTREAMED_FILE = 32 << 20  # The conformance suite tries objects of this size.
 _BACKEND_BUFFER = 10 << 20  # What a streaming write may hold.
 _SMALL_CHUNK = 64 << 10
 _PART_BYTES = 1 << 20
@@ -52,9 +53,17 @@ class Written:
     """Of `CHUNK_ROW`, with `file` a position in `files`."""
 
 
+def largest_file(capabilities: Capabilities) -> int | None:
+    """The most that one data file may hold on this storage."""
+    limit = capabilities.max_object_bytes
+    if capabilities.streaming_writes:
+        return limit
+    return min(limit or _LARGEST_UNSTREAMED_FILE, _LARGEST_UNSTREAMED_FILE)
+
+
 def chunk_size_limits(capabilities: Capabilities, memory_budget: int) -> tuple[int, int | None]:
     """The chunk size to aim for, and the most that the storage takes."""
-    most = capabilities.max_object_bytes and capabilities.max_object_bytes // 2
+    most = (largest := largest_file(capabilities)) and largest // 2
     return min(CHUNK_BYTES, max(memory_budget // 16, 4096), most or CHUNK_BYTES), most
 
 
@@ -79,6 +88,7 @@ def plan_files(
     else:
         # A backend that gathers the parts and then joins them holds the object twice.
         file_bytes = max(min(largest, 2 * CHUNK_BYTES), (memory_budget // workers - staging) // 2)
+        file_bytes = min(file_bytes, _LARGEST_UNSTREAMED_FILE)
         workers = max(1, min(workers, memory_budget // (2 * file_bytes + staging)))
     file_bytes = min(file_bytes, capabilities.max_object_bytes or file_bytes)
 
@@ -105,10 +115,10 @@ class ChunkWriter:
     copies: int
     _failed: threading.Event = field(default_factory=threading.Event)
 
-    def write_packed(self, chunks: Sequence[Chunk], file_name: Callable[[int], str]) -> Written:
-        """Writes chunks back to back, for an OCDBT index to point into."""
+    def write_packed(self, chunks: Sequence[Chunk], pattern: str) -> Written:
+        """Writes chunks back to back, into files that `pattern` names by number."""
         groups, workers = self._plan(chunks)
-        files = {file_name(number): group for number, group in enumerate(groups)}
+        files = {pattern.format(number): group for number, group in enumerate(groups)}
         return self._write(chunks, files, workers, self.folder.write)
 
     def write_separately(self, chunks: Sequence[Chunk]) -> Written:

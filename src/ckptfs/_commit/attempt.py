@@ -5,16 +5,18 @@ from __future__ import annotations
 import abc
 import contextlib
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from types import TracebackType
+from typing import NamedTuple
 
 from ckptfs._commit import leftovers, names
-from ckptfs._commit.record import Draft, Sealed, seal
+from ckptfs._commit.record import Draft, Pointer, Sealed, seal
 from ckptfs._storage.folder import Folder
 from ckptfs._storage.retry import retry
 from ckptfs._storage.threads import repeating
 from ckptfs.errors import (
     AlreadyExistsError,
+    CheckpointError,
     CkptfsError,
     CorruptCheckpointError,
     IncompleteCheckpointError,
@@ -27,6 +29,20 @@ _log = logging.getLogger("ckptfs")
 
 _HEARTBEAT_SECONDS = 1.0  # GCS allows one write a second to a name.
 _TIDYING_RETRY_SECONDS = 1.0
+
+
+class Ticket(NamedTuple):
+    """What another process needs to write data for an attempt."""
+
+    attempt: str
+    name: str
+    is_temporary: bool
+    replaced: str | None
+    """The attempt whose checkpoint this one overwrites."""
+
+    def work_folder(self, folder: Folder) -> Folder:
+        temporary = names.temporary_name(folder.name, self.attempt)
+        return folder.parent / temporary if self.is_temporary else folder
 
 
 class Attempt(abc.ABC):
@@ -63,15 +79,32 @@ class Attempt(abc.ABC):
             except CkptfsError as tidying_error:
                 _log.info("left files for ckptfs.cleanup: %s", tidying_error)
 
-    def commit(self, draft: Draft, *, as_orbax: bool = False) -> None:
-        """Makes the checkpoint visible. `as_orbax` is for a plain copy of one that Orbax wrote."""
+    @property
+    def ticket(self) -> Ticket:
+        replaced = None
+        with contextlib.suppress(CheckpointError):
+            replaced = Pointer.decode(self._previous_marker or b"", self.folder)
+        is_temporary = self.work is not self.folder
+        return Ticket(
+            self.id, self.folder.name, is_temporary, replaced.attempt if replaced else None
+        )
+
+    def commit(self, draft: Draft) -> None:
+        """Makes the checkpoint visible."""
         sealed = seal(draft, self.id)
-        marker = f"Copy {self.id} is complete.".encode() if as_orbax else sealed.pointer.encode()
+        self._commit(sealed, sealed.pointer.encode(), [])
+
+    def commit_copy(self, sizes: Mapping[str, int]) -> None:
+        """Makes visible the files of another format, which keep no record of ours."""
+        marker = f"Copy {self.id} is complete.".encode()
+        self._commit(seal(Draft(data=dict(sizes)), self.id), marker, [names.RECORD, names.PENDING])
+
+    def _commit(self, sealed: Sealed, marker: bytes, spent: list[str]) -> None:
         self._prepare(sealed, marker)
         self._heartbeat.close()
         if not self.work.exists(self._file(names.CLAIM)):
             raise self._lost()
-        spent = [names.BEAT] * self._beats + [names.RECORD, names.PENDING] * as_orbax
+        spent = spent + [names.BEAT] * self._beats
         try:
             self._decide(marker)
             self._finish(sealed, marker, [self._file(suffix) for suffix in spent])

@@ -1,6 +1,7 @@
 """Finding and removing abandoned saves, half-finished deletions and superseded files."""
 
 import contextlib
+import datetime
 import math
 import os
 import time
@@ -15,6 +16,7 @@ from ckptfs._storage.folder import Folder
 from ckptfs._storage.keys import basename, dirname, join
 from ckptfs.errors import AlreadyExistsError, CorruptCheckpointError, NotFoundError
 
+DEFAULT_AGE = datetime.timedelta(hours=1)
 SEALED_GRACE_SECONDS = 24 * 3600.0
 """The assumption behind every promise: no writer stalls this long between its seal and commit."""
 

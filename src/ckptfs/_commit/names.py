@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from ckptfs._storage.keys import basename
 
 MARKER = "commit_success.txt"
+ITEM_MARKER_TEXT = b"This item is complete."
 LOCK = "LOCKED"
 TMP_SUFFIX = ".orbax-checkpoint-tmp"
 TRASH_SUFFIX = "-deleted"

@@ -21,7 +21,7 @@ from ckptfs.errors import (
 )
 
 
-def begin(folder: Folder, *, overwrite: bool, fixed_names: Collection[str] = ()) -> Attempt:
+def begin(folder: Folder, overwrite: bool, fixed_names: Collection[str] = ()) -> Attempt:
     """Checks the destination and chooses the protocol. Nothing is written until `with`.
 
     `fixed_names` are the files or subfolders that the caller will write under names that are not
@@ -43,7 +43,9 @@ def begin(folder: Folder, *, overwrite: bool, fixed_names: Collection[str] = ())
         )
     if status.state not in (State.ABSENT, State.UNFINISHED):
         if not overwrite:
-            raise AlreadyExistsError(f"{folder} already holds a checkpoint; pass overwrite=True")
+            raise AlreadyExistsError(f"{folder} already holds a checkpoint;").with_hint(
+                "pass overwrite=True", command="pass --overwrite"
+            )
         if fixed_names:
             raise UnsupportedError(
                 f"{folder}: layout='zarr' has fixed chunk names, so it cannot overwrite safely. "

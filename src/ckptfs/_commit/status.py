@@ -1,5 +1,6 @@
 """What a folder holds, as far as committing is concerned."""
 
+import contextlib
 import enum
 from collections.abc import Collection
 from dataclasses import dataclass
@@ -11,9 +12,11 @@ from ckptfs._storage.location import commits_by_rename
 from ckptfs.errors import (
     CheckpointError,
     CorruptCheckpointError,
+    IncompleteCheckpointError,
     InvalidArgumentError,
     InvalidKeyError,
     PermissionDeniedError,
+    StorageError,
 )
 
 
@@ -62,6 +65,20 @@ def inspect(folder: Folder) -> Status:
             f"{folder / names.MARKER} is damaged: it no longer points to the checkpoint's record"
         )
     return Status(state, marker, children=children, error=damage)
+
+
+def inspect_if_allowed(folder: Folder) -> Status | None:
+    """For a look beyond the place that was asked for, which must not fail or delay the call."""
+    with contextlib.suppress(StorageError):
+        return inspect(folder.with_retries(0))
+    return None
+
+
+def unfinished(folder: Folder) -> IncompleteCheckpointError:
+    return IncompleteCheckpointError(
+        f"{folder} is not committed: it has no {names.MARKER}, or has a temporary name. A save or "
+        "a deletion is under way there, or was cut short"
+    )
 
 
 def _with_other_marker(folder: Folder, children: Collection[str]) -> State:

@@ -6,18 +6,19 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from ckptfs._api.stored_array import StoredArray, read_regions
 from ckptfs._chunks.reader import stored_bytes
 from ckptfs._model import grid
 from ckptfs._model.dtypes import Array
 from ckptfs._model.grid import Region, Shape
+from ckptfs._reading.read import read_regions
+from ckptfs._reading.ref import ArrayRef
 from ckptfs.errors import InvalidArgumentError
 
 Edges: TypeAlias = tuple[int | None, ...]
 """How many elements to keep at both ends of each axis; None keeps the whole axis."""
 
 
-def read_edges(wanted: Sequence[tuple[StoredArray, Edges]]) -> list[Array]:
+def read_edges(wanted: Sequence[tuple[ArrayRef, Edges]]) -> list[Array]:
     """Reads only the corners, of all these arrays at once."""
     regions = [(a, region) for a, edges in wanted for region, _ in _corners(a.shape, edges)]
     corners = iter(read_regions(regions))
@@ -49,12 +50,12 @@ def cut_mask(mask: Any, shape: Shape, edges: Edges) -> Array:
     return cut(broadcast, edges)
 
 
-def cost(array: StoredArray, edges: Edges) -> int:
+def cost(array: ArrayRef, edges: Edges) -> int:
     """The bytes to fetch, or to decode if that is more: a chunk of zeros is small but slow."""
     regions = [region for region, _ in _corners(array.shape, edges)]
-    chunks = {p for region in regions for p in grid.chunks_touching(region, array.chunks)}
-    decoded = len(chunks) * array._leaf.type.metadata.chunk_bytes
-    return max(decoded, stored_bytes(array._tree, array._leaf, regions))
+    chunks = {p for region in regions for p in grid.chunks_touching(region, array.metadata.chunks)}
+    decoded = len(chunks) * array.metadata.chunk_bytes
+    return max(decoded, stored_bytes(array.tree, array.leaf, regions))
 
 
 def _cut_shape(shape: Shape, edges: Edges) -> Shape:

@@ -10,10 +10,10 @@ from typing import Any
 
 import numpy as np
 
-from ckptfs._api.stored_array import StoredArray
 from ckptfs._inspect.text import printable
 from ckptfs._model.documents import expect, expect_count
 from ckptfs._model.grid import Shape, Slices
+from ckptfs._reading.ref import ArrayRef
 
 _MOST_DEVICES = 1 << 20
 
@@ -64,12 +64,12 @@ class SavedSharding:
             return list(range(count))  # As JAX assumes for the Orbax releases that listed none.
 
 
-def saved_sharding(array: StoredArray) -> SavedSharding | None:
+def saved_sharding(array: ArrayRef) -> SavedSharding | None:
     """None if no sharding was saved, or if it makes no sense for this array."""
     try:
-        fields = json.loads(array._leaf.type.sharding or "")
+        fields = json.loads(array.leaf.type.sharding or "")
         if fields["sharding_type"] == "SingleDeviceSharding":
-            return SavedSharding({}, ((),) * array.ndim, expect(fields["device_str"], str))
+            return SavedSharding({}, ((),) * len(array.shape), expect(fields["device_str"], str))
         return _named(fields, array.shape)
     except (TypeError, KeyError, ValueError, ZeroDivisionError, RecursionError):
         return None

@@ -1,29 +1,29 @@
-"""A `StoredArray` as a TensorStore, whose bytes still come through `Storage`."""
-
-from typing import Any
+"""A stored array as a TensorStore, whose bytes still come through `Storage`."""
 
 import tensorstore
 
-from ckptfs._api.stored_array import StoredArray
+from ckptfs._model import grid
 from ckptfs._model.dtypes import Array
+from ckptfs._reading.read import read_regions
+from ckptfs._reading.ref import ArrayRef
 from ckptfs.errors import UnsupportedError
 
 
-def tensorstore_view(array: StoredArray) -> tensorstore.TensorStore:
+def as_tensorstore(array: ArrayRef, title: str) -> tensorstore.TensorStore:
     try:
         dtype = tensorstore.dtype(array.dtype.name)
     except ValueError:
         raise UnsupportedError(
-            f"{array!r}: TensorStore has no {array.dtype.name}. Convert it first, as in "
+            f"{title}: TensorStore has no {array.dtype.name}. Convert it first, as in "
             "array.astype('float32').tensorstore()"
         ) from None
 
-    def read_chunk(domain: tensorstore.IndexDomain, out: Array, parameters: Any) -> None:
-        out[...] = array[domain.index_exp]
+    def read_chunk(domain: tensorstore.IndexDomain, out: Array, parameters: object) -> None:
+        out[...] = read_regions([(array, grid.region_of(domain.index_exp, array.shape))])[0]
 
     return tensorstore.virtual_chunked(
         read_chunk,
         dtype=dtype,
         shape=array.shape,
-        chunk_layout=tensorstore.ChunkLayout(read_chunk_shape=array.chunks),
+        chunk_layout=tensorstore.ChunkLayout(read_chunk_shape=array.metadata.chunks),
     )

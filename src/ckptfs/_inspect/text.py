@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:  # `ckptfs --help` needs this module, and must not wait for numpy.
-    from ckptfs._api.stored_array import StoredArray
+    from ckptfs._reading.ref import ArrayRef
 
 
 def printable(text: str) -> str:
@@ -35,6 +35,7 @@ def totals(arrays: int, parameters: int, nbytes: int) -> str:
     return f"{counted(arrays, 'array')}, {counted(parameters, 'parameter')}, {byte_size(nbytes)}"
 
 
-def array_type(array: StoredArray) -> str:
-    key = f" key<{printable(array.key_impl)}>" if array.key_impl else ""
+def array_type(array: ArrayRef) -> str:
+    key_impl = array.leaf.type.key_impl
+    key = f" key<{printable(key_impl)}>" if key_impl else ""
     return f"{array.dtype.name}{list(array.shape)}{key}"

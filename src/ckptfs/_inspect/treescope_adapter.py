@@ -7,8 +7,6 @@ import numpy as np
 import treescope
 from treescope import layout_algorithms, ndarray_adapters, rendering_parts
 
-from ckptfs._api.open import Checkpoint, unreadable_items, whole_tree
-from ckptfs._api.stored_array import StoredArray
 from ckptfs._inspect import edges, text
 from ckptfs._inspect.edges import Edges
 from ckptfs._inspect.saved_sharding import saved_sharding
@@ -16,24 +14,28 @@ from ckptfs._inspect.statistics import Statistics
 from ckptfs._inspect.treescope_page import DEFAULT_READ_BUDGET, Page, Sample, current_page, new_page
 from ckptfs._model import tree
 from ckptfs._model.dtypes import Array, DType
+from ckptfs._reading.opened import Opened
+from ckptfs._reading.ref import ArrayRef, Lazy, ref_of
 
 _MOST_VALUES_LISTED = 4
 _LEVELS_ON_A_LINE = 1
 
 
-class StoredArrayAdapter(ndarray_adapters.NDArrayAdapter[StoredArray]):  # type: ignore[misc]
+class StoredArrayAdapter(ndarray_adapters.NDArrayAdapter[Lazy]):  # type: ignore[misc]
     """What treescope draws unasked is charged to a page; `render_array` reads all it is told to."""
 
     def __init__(self, page: Page) -> None:
         self._page = page
 
-    def get_axis_info_for_array_data(self, array: StoredArray) -> tuple[Any, ...]:
-        return tuple(ndarray_adapters.PositionalAxisInfo(*axis) for axis in enumerate(array.shape))
+    def get_axis_info_for_array_data(self, lazy: Lazy) -> tuple[Any, ...]:
+        return tuple(
+            ndarray_adapters.PositionalAxisInfo(*axis) for axis in enumerate(ref_of(lazy).shape)
+        )
 
     def get_array_data_with_truncation(
-        self, array: StoredArray, mask: Any, edge_items_per_axis: Edges
+        self, lazy: Lazy, mask: Any, edge_items_per_axis: Edges
     ) -> tuple[Array, Array]:
-        kept = tuple(edge_items_per_axis)
+        array, kept = ref_of(lazy), tuple(edge_items_per_axis)
         valid = edges.cut_mask(mask, array.shape, kept)
         sample = self._page.peek(array)
         if isinstance(sample, Sample) and sample.is_whole:
@@ -42,13 +44,15 @@ class StoredArrayAdapter(ndarray_adapters.NDArrayAdapter[StoredArray]):  # type:
             return sample.values, valid
         return edges.read_edges([(array, kept)])[0], valid
 
-    def get_array_summary(self, array: StoredArray, fast: bool) -> str:
+    def get_array_summary(self, lazy: Lazy, fast: bool) -> str:
+        array = ref_of(lazy)
         return _summary(array, None if fast else self._page.sample(array))
 
-    def get_numpy_dtype(self, array: StoredArray) -> DType:
-        return array.dtype
+    def get_numpy_dtype(self, lazy: Lazy) -> DType:
+        return ref_of(lazy).dtype
 
-    def get_sharding_info_for_array_data(self, array: StoredArray) -> Any:
+    def get_sharding_info_for_array_data(self, lazy: Lazy) -> Any:
+        array = ref_of(lazy)
         if (sharding := saved_sharding(array)) is None:
             return None
         shards = sharding.shards(array.shape)
@@ -63,7 +67,8 @@ class StoredArrayAdapter(ndarray_adapters.NDArrayAdapter[StoredArray]):  # type:
             fully_replicated=sharding.shard_shape(array.shape) == array.shape,
         )
 
-    def should_autovisualize(self, array: StoredArray) -> bool:
+    def should_autovisualize(self, lazy: Lazy) -> bool:
+        array = ref_of(lazy)
         return array.size > 0 and isinstance(self._page.sample(array), Sample)
 
 
@@ -71,7 +76,7 @@ def current_adapter() -> StoredArrayAdapter:
     return StoredArrayAdapter(current_page())
 
 
-def render_array_line(array: StoredArray, path: str | None) -> Any:
+def render_array_line(array: ArrayRef, path: str | None) -> Any:
     """An array that is not drawn. Only a single value, such as a step count, is worth a read."""
     page = current_page()
     summary = _summary(array, page.sample(array) if array.size == 1 else page.peek(array))
@@ -79,22 +84,23 @@ def render_array_line(array: StoredArray, path: str | None) -> Any:
     return rendering_parts.build_one_line_tree_node(line, path)
 
 
-def render_checkpoint(checkpoint: Checkpoint, path: str | None, subtree_renderer: Any) -> Any:
-    shown = whole_tree(checkpoint)
-    arrays = [leaf for _, leaf in tree.leaves(shown) if isinstance(leaf, StoredArray)]
+def render_checkpoint(
+    cls: type, checkpoint: Opened, shown: object, path: str | None, subtree_renderer: Any
+) -> Any:
+    arrays = [ref_of(leaf) for _, leaf in tree.leaves(shown) if isinstance(leaf, Lazy)]
     if treescope.active_autovisualizer.get() is not None:
         current_page().fetch(arrays)
     size = text.totals(len(arrays), sum(a.size for a in arrays), sum(a.nbytes for a in arrays))
     optional = {
-        "metadata": checkpoint.metadata,
-        "metrics": checkpoint.metrics,
-        "unreadable_items": unreadable_items(checkpoint) or None,
+        "metadata": checkpoint.source.metadata,
+        "metrics": checkpoint.source.metrics,
+        "unreadable_items": checkpoint.unreadable_items or None,
     }
-    attributes = {name: value for name, value in optional.items() if value is not None}
+    attributes: dict[str, object] = {
+        name: value for name, value in optional.items() if value is not None
+    }
     attributes = {"location": str(checkpoint.location), "size": size, **attributes, "tree": shown}
-    return treescope.repr_lib.render_object_constructor(
-        Checkpoint, attributes, path, subtree_renderer
-    )
+    return treescope.repr_lib.render_object_constructor(cls, attributes, path, subtree_renderer)
 
 
 def render_html(
@@ -125,7 +131,7 @@ def _unfold(root: Any) -> None:
     layout_algorithms.expand_for_balanced_layout(root, target_width=20)
 
 
-def _summary(array: StoredArray, sample: Sample | str | None) -> str:
+def _summary(array: ArrayRef, sample: Sample | str | None) -> str:
     parts = [f"StoredArray {text.array_type(array)}", text.byte_size(array.nbytes)]
     if (sharding := saved_sharding(array)) and sharding.device is None:
         parts.append(str(sharding))
@@ -136,7 +142,7 @@ def _summary(array: StoredArray, sample: Sample | str | None) -> str:
     return ", ".join(parts)
 
 
-def _describe_values(array: StoredArray, sample: Sample) -> str:
+def _describe_values(array: ArrayRef, sample: Sample) -> str:
     if array.size <= _MOST_VALUES_LISTED:
         return f"= {' '.join(map(str, sample.values.flat))}"
     seen = Statistics()

@@ -9,10 +9,10 @@ import treescope
 from treescope._internal.arrayviz_impl import infer_balanced_truncation
 from treescope._internal.handlers import shared_value_postprocessor
 
-from ckptfs._api.stored_array import StoredArray
 from ckptfs._inspect import edges
 from ckptfs._inspect.edges import Edges
 from ckptfs._model.dtypes import Array
+from ckptfs._reading.ref import ArrayRef
 from ckptfs.errors import CorruptCheckpointError
 
 DEFAULT_READ_BUDGET = 256 << 20
@@ -37,23 +37,23 @@ class Page:
 
     def __init__(self, read_budget: int = DEFAULT_READ_BUDGET) -> None:
         self._left = read_budget
-        self._outcomes: dict[tuple[object, ...], Sample | str] = {}
+        self._outcomes: dict[ArrayRef, Sample | str] = {}
 
-    def peek(self, array: StoredArray) -> Sample | str | None:
-        return self._outcomes.get(_identity(array))
+    def peek(self, array: ArrayRef) -> Sample | str | None:
+        return self._outcomes.get(array)
 
-    def sample(self, array: StoredArray) -> Sample | str:
+    def sample(self, array: ArrayRef) -> Sample | str:
         """The array's edges, or why they were not read."""
         self.fetch([array])
-        return self._outcomes[_identity(array)]
+        return self._outcomes[array]
 
-    def fetch(self, arrays: Iterable[StoredArray]) -> None:
+    def fetch(self, arrays: Iterable[ArrayRef]) -> None:
         """Reads those that the budget allows, together."""
         wanted = []
         for array in arrays:
             if self.peek(array) is not None:
                 continue
-            self._outcomes[_identity(array)] = "not read: over the page's budget"
+            self._outcomes[array] = "not read: over the page's budget"
             kept = _edges_shown(array)
             if self._left < _LEAST_CHARGE or sum(e is not None for e in kept) > _MOST_CUT_AXES:
                 continue
@@ -68,25 +68,21 @@ class Page:
                 with self._noting_damage(array):
                     self._read([(array, kept)])
 
-    def _read(self, wanted: list[tuple[StoredArray, Edges]]) -> None:
+    def _read(self, wanted: list[tuple[ArrayRef, Edges]]) -> None:
         for (array, kept), values in zip(wanted, edges.read_edges(wanted), strict=True):
-            self._outcomes[_identity(array)] = Sample(kept, values)
+            self._outcomes[array] = Sample(kept, values)
 
     @contextlib.contextmanager
-    def _noting_damage(self, array: StoredArray) -> Iterator[None]:
+    def _noting_damage(self, array: ArrayRef) -> Iterator[None]:
         try:
             yield
         except CorruptCheckpointError as error:
-            self._outcomes[_identity(array)] = str(error)
+            self._outcomes[array] = str(error)
 
 
-def _identity(array: StoredArray) -> tuple[object, ...]:
-    return array._leaf, array._casts
-
-
-def _edges_shown(array: StoredArray) -> Edges:
+def _edges_shown(array: ArrayRef) -> Edges:
     if array.nbytes <= _READ_WHOLE_BYTES:
-        return (None,) * array.ndim
+        return (None,) * len(array.shape)
     style = treescope.active_autovisualizer.get()
     if not isinstance(style, treescope.ArrayAutovisualizer):
         style = treescope.ArrayAutovisualizer()

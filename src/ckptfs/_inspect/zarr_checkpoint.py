@@ -7,16 +7,17 @@ import collections
 import itertools
 import re
 from collections.abc import Iterator
-from typing import Any, NoReturn
+from typing import NoReturn
 
-from ckptfs._api.open import Checkpoint, open
-from ckptfs._api.stored_array import StoredArray, read_regions
 from ckptfs._chunks.writer import as_stored
 from ckptfs._inspect.zarr_base import BlockingStore
 from ckptfs._model import grid, tree
 from ckptfs._model.dtypes import bytes_of
 from ckptfs._model.grid import Shape
 from ckptfs._model.zarr_metadata import ZARR3_NAME, ArrayMetadata
+from ckptfs._reading.opened import Opened
+from ckptfs._reading.read import read_regions
+from ckptfs._reading.ref import ArrayRef
 from ckptfs._storage.keys import basename, dirname, is_key
 from ckptfs._storage.location import Location
 from ckptfs.errors import IncompleteCheckpointError, UnsupportedError
@@ -30,13 +31,11 @@ class CheckpointStore(BlockingStore):
     supports_deletes = False
     supports_listing = True
 
-    def __init__(self, checkpoint: Checkpoint) -> None:
+    def __init__(self, checkpoint: Opened) -> None:
         super().__init__(read_only=True)
         self._checkpoint = checkpoint
-        contents, stored = checkpoint._contents, checkpoint._stored
-        self._arrays = _by_path(
-            [StoredArray(contents, stored, a) for a in tree.arrays(stored.root)]
-        )
+        source, stored = checkpoint.source, checkpoint.stored
+        self._arrays = _by_path([ArrayRef(source, stored, a) for a in tree.arrays(stored.root)])
         self._members: dict[str, set[str]] = collections.defaultdict(set, {"": set()})
         for path in self._arrays:
             while path:
@@ -47,15 +46,14 @@ class CheckpointStore(BlockingStore):
         return CheckpointStore(self._checkpoint) if read_only else self._refuse()
 
     @property
-    def _identity(self) -> tuple[Location, str, bytes | None]:
-        contents = self._checkpoint._contents
-        item = contents.choose(self._checkpoint._item)
-        return self._checkpoint.location, item, contents.status.marker
+    def _identity(self) -> tuple[Location, str | None, bytes | None]:
+        checkpoint = self._checkpoint
+        return checkpoint.location, checkpoint.item, checkpoint.source.status.marker
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, CheckpointStore) and self._identity == other._identity
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return _reopen, self._identity
 
     def __repr__(self) -> str:
@@ -78,7 +76,7 @@ class CheckpointStore(BlockingStore):
             return _served(self._arrays[path]).zarr_json
         return _GROUP if path in self._members else None
 
-    def _chunk_at(self, key: str) -> tuple[StoredArray, Shape] | None:
+    def _chunk_at(self, key: str) -> tuple[ArrayRef, Shape] | None:
         match = _CHUNK_KEY.fullmatch(key)
         if not match or (array := self._arrays.get(match[1] or "")) is None:
             return None
@@ -116,13 +114,13 @@ class CheckpointStore(BlockingStore):
         raise UnsupportedError(f"{self!r} is read-only; open it with mode='r'")
 
 
-def _by_path(arrays: list[StoredArray]) -> dict[str, StoredArray]:
+def _by_path(arrays: list[ArrayRef]) -> dict[str, ArrayRef]:
     """Each array under its name as zarr normalises it, or else under a spare one."""
-    found: dict[str, StoredArray] = {}
+    found: dict[str, ArrayRef] = {}
     spares = (f"_unnamed{number}" for number in itertools.count())
     homeless = []
-    for array in sorted(arrays, key=lambda array: _normalised(array.name) != array.name):
-        path = _normalised(array.name)
+    for array in sorted(arrays, key=lambda array: _normalised(array.leaf.name) != array.leaf.name):
+        path = _normalised(array.leaf.name)
         if path not in found and (is_key(path) or (not path and len(arrays) == 1)):
             found[path] = array
         else:
@@ -136,18 +134,18 @@ def _normalised(name: str) -> str:
     return re.sub(r"[/\\]+", "/", name).strip("/")
 
 
-def _served(array: StoredArray) -> ArrayMetadata:
-    return ArrayMetadata(array.shape, array.dtype.name, array.chunks, checksummed=False)
+def _served(array: ArrayRef) -> ArrayMetadata:
+    return ArrayMetadata(array.shape, array.dtype.name, array.metadata.chunks, checksummed=False)
 
 
-def _read_chunk(array: StoredArray, position: Shape) -> memoryview:
+def _read_chunk(array: ArrayRef, position: Shape) -> memoryview:
     served = _served(array)
     (values,) = read_regions([(array, served.chunk_region(position))])
     return bytes_of(as_stored(values, served))
 
 
-def _reopen(location: Location, item: str, marker: bytes | None) -> CheckpointStore:
-    checkpoint = open(location, item=item or None, allow_unmarked=marker is None)
-    if checkpoint._contents.status.marker != marker:
+def _reopen(location: Location, item: str | None, marker: bytes | None) -> CheckpointStore:
+    checkpoint = Opened(location, item, allow_unmarked=marker is None)
+    if checkpoint.source.status.marker != marker:
         raise IncompleteCheckpointError(f"{location} was replaced since it was opened")
     return CheckpointStore(checkpoint)

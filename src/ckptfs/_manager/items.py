@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from ckptfs._commit import names
+from ckptfs._formats.base import METRICS_ITEM
 from ckptfs._formats.native.tree_json import is_unicode
-from ckptfs._formats.native.views import METRICS_ITEM
 from ckptfs._model import dtypes
 from ckptfs._model.limits import MAX_DEPTH
 from ckptfs.errors import InvalidArgumentError

@@ -2,35 +2,38 @@
 
 from __future__ import annotations
 
+import contextlib
 import datetime
 import operator
 import warnings
 from collections.abc import Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
-from ckptfs._api.load import load
-from ckptfs._api.save import SaveOptions, prepare
+from ckptfs._api.verify import verify
 from ckptfs._chunks.reader import DEFAULT_MEMORY_BUDGET
 from ckptfs._commit.delete import check_deletable, delete
 from ckptfs._commit.steps import StandardNameFormat, newest_first
-from ckptfs._formats.detect import find_contents
+from ckptfs._formats.base import Kind
+from ckptfs._formats.detect import find
+from ckptfs._formats.native.content import Step
 from ckptfs._manager.items import check_item_name, sort_items
 from ckptfs._manager.preemption import PreemptionWatch
 from ckptfs._manager.retention import Best, Retention, ranked
 from ckptfs._manager.run import Run
 from ckptfs._manager.schedule import Schedule
-from ckptfs._reading.verify import verify
+from ckptfs._reading.load import LoadOptions, load_selection
 from ckptfs._runtime.group import (
     DEFAULT_TIMEOUT,
     Group,
     is_distributed,
     join_group,
-    process_index,
 )
 from ckptfs._storage.folder import Folder
 from ckptfs._storage.location import Location, Where, locate, release
 from ckptfs._writing.background import PendingSave, wait_for_saves
+from ckptfs._writing.job import SaveJob
+from ckptfs._writing.plan import check_options, own_metadata, plan_save
 from ckptfs.errors import (
     AlreadyExistsError,
     CheckpointError,
@@ -93,14 +96,10 @@ class CheckpointManager:
         self._run = Run(
             Folder(self.root), StandardNameFormat(step_prefix, step_digits), allow_unmarked
         )
-        self._options = SaveOptions(
-            compression=compression,
-            layout=layout,
-            memory_budget=memory_budget,
-            alone=alone,
-            timeout=timeout,
+        self._options = check_options(
+            self.root, False, compression, layout, memory_budget, None, timeout
         )
-        self._options.check(self.root)
+        self._alone, self._timeout = alone, timeout
         self._on_preemption, self._watch = on_preemption, PreemptionWatch()
         self._pending: PendingSave | None = None
         self._damaged: set[int] = set()
@@ -133,22 +132,13 @@ class CheckpointManager:
             return False
         self.wait()
         folder, is_replacement = self._destination(step, overwrite)
-        options = replace(self._options, overwrite=is_replacement, metadata=metadata)
-        location, write = prepare(
-            folder.location,
-            lambda: sort_items(self._state_name, tree, items, metrics),
-            options,
-            snapshot=True,
-        )
-        tidies = not is_joint or process_index() == 0
-
-        def write_and_tidy() -> None:
-            write()
-            self._damaged.discard(step)
-            if tidies:
-                self._run.tidy(self._retention, folder, self._damaged)
-
-        self._pending = PendingSave(location, write_and_tidy)
+        group, options = self._group(), replace(self._options, overwrite=is_replacement)
+        with group.preparing():
+            trees, values = sort_items(self._state_name, tree, items, metrics)
+            content = Step(trees, own_metadata(metadata, folder), values)
+            saving = SaveJob(plan_save(folder, content, options, group).snapshot(), group)
+        job = _StepJob(saving, step, self._run, self._retention, self._damaged)
+        self._pending = PendingSave(folder.location, job, contextlib.ExitStack())
         self._schedule.restart()
         if is_preempted:
             self.wait()
@@ -221,7 +211,7 @@ class CheckpointManager:
     def metrics(self, step: int) -> Any:
         """The metrics saved with a step, or None."""
         folder = self._run.folder_of(_step_number(step))
-        return find_contents(folder, allow_unmarked=self._allow_unmarked).metrics
+        return find(folder, self._allow_unmarked).source.metrics
 
     def location(self, step: int) -> Location:
         """Where a step is, or would be, saved."""
@@ -242,10 +232,10 @@ class CheckpointManager:
         self.close()
 
     def _is_joint(self) -> bool:
-        return not self._options.alone and is_distributed()
+        return not self._alone and is_distributed()
 
     def _group(self) -> Group:
-        return join_group(alone=self._options.alone, timeout=self._options.timeout)
+        return join_group(alone=self._alone, timeout=self._timeout)
 
     def _destination(self, step: int, overwrite: bool) -> tuple[Folder, bool]:
         """Checks that a step may be saved, and says where, and whether that replaces one."""
@@ -269,16 +259,12 @@ class CheckpointManager:
         return self._run.usual_folder(step), replaces
 
     def _load(self, folder: Folder, target: Any, options: dict[str, Any]) -> Any:
-        options = {
-            "allow_unmarked": self._allow_unmarked,
-            "memory_budget": self._options.memory_budget,
-            **options,
-        }
+        options = {"memory_budget": self._options.memory_budget, **options}
+        found = find(folder, options.pop("allow_unmarked", self._allow_unmarked))
         if options.get("item") is None:
-            kinds = find_contents(folder, allow_unmarked=options["allow_unmarked"]).kinds
-            usual = (self._state_name, "state", "pytree")
-            options["item"] = next((name for name in usual if kinds.get(name) == "tree"), None)
-        return load(folder.location, target, **options)
+            kinds, usual = found.source.kinds, (self._state_name, "state", "pytree")
+            options["item"] = next((name for name in usual if kinds.get(name) is Kind.TREE), None)
+        return load_selection(found, target, LoadOptions(**options))
 
     def _load_latest(
         self, target: Any, fallback: bool, options: dict[str, Any]
@@ -321,6 +307,21 @@ class CheckpointManager:
                 )
                 break
         return None
+
+
+@dataclass(frozen=True)
+class _StepJob:
+    saving: SaveJob
+    step: int
+    stored: Run
+    retention: Retention
+    damaged: set[int]
+
+    def run(self) -> None:
+        self.saving.run()
+        self.damaged.discard(self.step)
+        if self.saving.group.index == 0:
+            self.stored.tidy(self.retention, self.saving.plan.folder, self.damaged)
 
 
 def _is_good(folder: Folder) -> bool:

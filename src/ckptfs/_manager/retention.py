@@ -5,12 +5,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from ckptfs._model.arguments import check_positive
 from ckptfs.errors import InvalidArgumentError
-
-
-def check_positive(name: str, value: object) -> None:
-    if value is not None and (not isinstance(value, int) or isinstance(value, bool) or value < 1):
-        raise InvalidArgumentError(f"{name} must be a positive int, not {value!r}")
 
 
 @dataclass(frozen=True)

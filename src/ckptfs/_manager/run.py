@@ -5,12 +5,11 @@ import logging
 from collections.abc import Collection, Iterator
 from typing import Any
 
-from ckptfs._api.remove import DEFAULT_AGE
-from ckptfs._commit.cleanup import Cleaner
+from ckptfs._commit.cleanup import DEFAULT_AGE, Cleaner
 from ckptfs._commit.delete import delete
 from ckptfs._commit.status import State, inspect
 from ckptfs._commit.steps import NameFormat, Step, all_steps, newest_first, step_folders
-from ckptfs._formats.detect import contents_of
+from ckptfs._formats.detect import summarize
 from ckptfs._manager.retention import Retention
 from ckptfs._storage.folder import Folder
 from ckptfs.errors import CheckpointError, CkptfsError, LockedError
@@ -62,7 +61,7 @@ class Run:
         def read(step: Step) -> None:
             with contextlib.suppress(CheckpointError):
                 if step.status.state is not State.DAMAGED:
-                    found.append((step, contents_of(step.folder, step.status).metrics))
+                    found.append((step, summarize(step.folder, step.status).metrics))
 
         self.root.map(read, steps)
         return found

@@ -4,16 +4,8 @@ import datetime
 import time
 from collections.abc import Callable
 
-from ckptfs._manager.retention import check_positive
+from ckptfs._model.arguments import check_positive, to_seconds
 from ckptfs._runtime.group import Group
-from ckptfs.errors import InvalidArgumentError
-
-
-def to_seconds(name: str, duration: float | datetime.timedelta) -> float:
-    seconds = duration.total_seconds() if isinstance(duration, datetime.timedelta) else duration
-    if not (isinstance(seconds, int | float) and seconds >= 0):
-        raise InvalidArgumentError(f"{name} must be seconds or a timedelta, not {duration!r}")
-    return seconds
 
 
 class Schedule:

@@ -4,11 +4,13 @@ import contextlib
 import json
 import struct
 from collections.abc import Iterator
-from typing import Any, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 from ckptfs.errors import CkptfsError, CorruptCheckpointError
 
 T = TypeVar("T")
+
+JsonValue: TypeAlias = "bool | int | float | str | list[JsonValue] | dict[str, JsonValue] | None"
 
 MAX_DEPTH = 200
 _LATEST_TIME = 1e11  # In the year 5138, which `datetime` can still show.
@@ -75,5 +77,5 @@ def expect_shallow(value: T, limit: int = MAX_DEPTH) -> T:
     raise ValueError(f"a value is nested more than {MAX_DEPTH} deep")
 
 
-def to_json(value: Any) -> bytes:
+def to_json(value: object) -> bytes:
     return json.dumps(value, separators=(",", ":")).encode()

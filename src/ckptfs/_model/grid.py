@@ -16,19 +16,19 @@ _LONGEST_LISTED_AXIS = 1 << 16
 
 
 @functools.lru_cache(maxsize=4096)
-def chunk_shape(shape: Shape, shard: Shape, itemsize: int, target: int, limit: int | None) -> Shape:
-    """Cuts a shard into slabs of at most `target` bytes, contiguous wherever sizes allow.
+def chunk_shape(shape: Shape, shard: Shape, itemsize: int, aim: int, limit: int | None) -> Shape:
+    """Cuts a shard into slabs of at most `aim` bytes, contiguous wherever sizes allow.
 
     A sharded axis needs a divisor, so that no chunk spans two shards. If it has only tiny ones,
-    the cut moves to a later axis, and a chunk may exceed `target`, though never `limit`.
+    the cut moves to a later axis, and a chunk may exceed `aim`, though never `limit`.
     """
     chunk = [max(1, length) for length in shard]
     for accept_tiny in (False, True):
         for axis, length in enumerate(chunk):
             nbytes = math.prod(chunk) * itemsize
-            if nbytes <= target:
+            if nbytes <= aim:
                 break
-            most = max(1, target // (nbytes // length))
+            most = max(1, aim // (nbytes // length))
             if length == shape[axis]:
                 chunk[axis] = _even_cut(length, most)
             else:

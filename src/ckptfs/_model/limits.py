@@ -17,7 +17,7 @@ PADDING_ALLOWANCE_BYTES = 256 << 20
 PADDING_EXPANSION = 64
 
 # For codecs off the fast path, whose chunks are decoded whole.
-MAX_FOREIGN_CHUNK_BYTES = 1 << 32
+MAX_RARE_CODEC_CHUNK_BYTES = 1 << 32
 MAX_CODECS = 16
 MAX_INNER_CHUNKS = 1 << 20
 

@@ -2,23 +2,37 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
+import enum
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, TypeAlias
 
-from ckptfs._model.grid import Shape
+import numpy as np
+
 from ckptfs._model.zarr_metadata import ArrayMetadata
-from ckptfs._storage.folder import Folder
 
-Path: TypeAlias = tuple[Any, ...]
+PyTree: TypeAlias = Any
+"""A tree of the user's, whose nodes may be of any registered class."""
+Path: TypeAlias = tuple[Hashable, ...]
+Value: TypeAlias = bool | int | float | complex | str | bytes | np.generic | None
+Node: TypeAlias = "Value | ArrayLeaf | dict[Hashable, Node] | list[Node] | tuple[Node, ...]"
 
 
-class Fields(dict[Any, Any]):
+class Fields(dict[Hashable, Node]):
     """A node of some other class, by key. It loads as a dict; only Orbax's files tell it apart."""
 
 
-class Positions(dict[Any, Any]):
+class Positions(dict[Hashable, Node]):
     """A node of some other class whose children are numbered."""
+
+
+class Layout(enum.StrEnum):
+    """How chunks are kept in files."""
+
+    OCDBT = "ocdbt"
+    """Back to back, in a few files whose names are unique to the save."""
+    ZARR = "zarr"
+    """Each in the file where plain zarr looks for it."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,6 +48,10 @@ class ArrayType:
     committed: bool = True
     weak_type: bool = False
 
+    @property
+    def loads_as_jax(self) -> bool:
+        return self.is_jax or self.key_impl is not None
+
 
 @dataclass(slots=True, eq=False)
 class ArrayLeaf:
@@ -45,34 +63,15 @@ class ArrayLeaf:
     """Its first row in the table of chunks, in a checkpoint that has one."""
 
 
-class Extent(NamedTuple):
-    """Where stored bytes are: a range of a file, a whole file (no length), or already at hand."""
-
-    file: str
-    offset: int = 0
-    length: int | None = None
-    crc: int | None = None
-    inline: bytes | None = None
-
-
-@dataclass(frozen=True)
-class StoredTree:
-    folder: Folder
-    root: Any
-    locate: Callable[[ArrayLeaf, Shape], Extent | None]
-    """Finds a chunk by its grid position; None if the index has no such chunk."""
-    layout: str
-
-
-def children(node: Any) -> Iterable[tuple[Any, Any]] | None:
+def children(node: object) -> Iterable[tuple[Hashable, Node]] | None:
     """A container's keys and values, or None for a leaf."""
     if isinstance(node, dict):
         return node.items()
     return enumerate(node) if isinstance(node, list | tuple) else None
 
 
-def leaves(node: Any, path: Path = (), *, empty: bool = False) -> Iterator[tuple[Path, Any]]:
-    """Every leaf with its path, None included; with `empty`, empty containers too."""
+def leaves(node: PyTree, path: Path = (), *, empty: bool = False) -> Iterator[tuple[Path, PyTree]]:
+    """Every leaf of plain containers with its path, None included; with `empty`, empty ones too."""
     below = children(node)
     if below is None or (empty and not node):
         yield path, node
@@ -81,11 +80,11 @@ def leaves(node: Any, path: Path = (), *, empty: bool = False) -> Iterator[tuple
             yield from leaves(child, (*path, key), empty=empty)
 
 
-def arrays(node: Any) -> list[ArrayLeaf]:
+def arrays(node: Node) -> list[ArrayLeaf]:
     return [leaf for _, leaf in leaves(node) if isinstance(leaf, ArrayLeaf)]
 
 
-def map_leaves(function: Callable[[Any], Any], node: Any, *, plain: bool = True) -> Any:
+def map_leaves(function: Callable[[PyTree], object], node: PyTree, *, plain: bool = True) -> PyTree:
     """Copies a tree with each leaf replaced. With `plain`, every kind of dict becomes a dict."""
     if isinstance(node, dict):
         mapped = {key: map_leaves(function, child, plain=plain) for key, child in node.items()}
@@ -98,3 +97,8 @@ def map_leaves(function: Callable[[Any], Any], node: Any, *, plain: bool = True)
 def describe(path: Path) -> str:
     """A path for messages: quoted, so that no stored text acts on a terminal."""
     return repr("/".join(map(str, path))) if path else "at the root"
+
+
+def dotted(path: Path) -> str:
+    """A path as Orbax and safetensors name a leaf."""
+    return ".".join(map(str, path))

@@ -31,7 +31,7 @@ class ArrayMetadata:
     """Each chunk ends in a CRC-32C."""
     indexed: bool = False
     """Each chunk is a zarr shard of one inner chunk, and so ends in an index."""
-    foreign: str | None = None
+    rare_codecs: str | None = None
     """The stored JSON, if the codecs are off the fast path."""
     key_prefix: str = "c"
     key_separator: str = "/"
@@ -67,7 +67,7 @@ class ArrayMetadata:
     @functools.cached_property
     def is_raw(self) -> bool:
         """Whether a chunk's bytes are the array's own."""
-        return not self.compressed and self.foreign is None
+        return not self.compressed and self.rare_codecs is None
 
     @functools.cached_property
     def _grid_strides(self) -> Shape:
@@ -116,7 +116,9 @@ def checked(metadata: ArrayMetadata) -> ArrayMetadata:
     if len(metadata.shape) != len(metadata.chunks) or 0 in metadata.chunks:
         raise ValueError(f"chunks {metadata.chunks} do not fit the shape {metadata.shape}")
     nbytes = math.prod(max(1, length) for length in metadata.shape) * metadata.itemsize
-    most_chunk = limits.MAX_FOREIGN_CHUNK_BYTES if metadata.foreign else limits.MAX_ARRAY_BYTES
+    most_chunk = (
+        limits.MAX_RARE_CODEC_CHUNK_BYTES if metadata.rare_codecs else limits.MAX_ARRAY_BYTES
+    )
     if nbytes > limits.MAX_ARRAY_BYTES or metadata.chunk_bytes > most_chunk:
         raise ValueError(f"shape {metadata.shape} in chunks of {metadata.chunks} is too large")
     if math.prod(max(1, count) for count in metadata.grid) > limits.MAX_CHUNKS_PER_ARRAY:
@@ -155,7 +157,7 @@ def _parse_zarr2(fields: dict[str, Any], fill: str | None) -> ArrayMetadata:
         parse_shape(fields["chunks"]),
         compressed=is_fast and compressor == "zstd",
         checksummed=False,
-        foreign=None if is_fast else json.dumps(fields),
+        rare_codecs=None if is_fast else json.dumps(fields),
         key_prefix="",
         key_separator=_separator(fields.get("dimension_separator") or "."),
         fill=fill,
@@ -188,7 +190,7 @@ def _parse_zarr3(fields: dict[str, Any], fill: str | None) -> ArrayMetadata:
         compressed=is_fast and "zstd" in chain,
         checksummed=is_fast and "crc32c" in chain,
         indexed=is_fast and indexed,
-        foreign=None if is_fast else json.dumps(fields),
+        rare_codecs=None if is_fast else json.dumps(fields),
         key_prefix=prefix,
         key_separator=_separator(encoding.get("configuration", {}).get("separator", separator)),
         fill=fill,

@@ -1,10 +1,12 @@
 """Getting a `jax.Array`'s values off its devices: which shards exist, and whose job each is."""
 
 import functools
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+from jax.sharding import Sharding
 
 from ckptfs._model import grid
 from ckptfs._model.dtypes import Array, DType
@@ -24,7 +26,7 @@ def is_jax_array(value: object) -> bool:
     return isinstance(value, jax.Array | jax.core.Tracer)
 
 
-def unwrap(array: Any) -> tuple[Any, str | None]:
+def unwrap(array: jax.Array) -> tuple[jax.Array, str | None]:
     """Returns the array, or a PRNG key's data and implementation. Raises `TypeError` if neither."""
     if isinstance(array, jax.core.Tracer):
         raise TypeError("a tracer; call save outside jit, grad and vmap")
@@ -41,7 +43,7 @@ def unwrap(array: Any) -> tuple[Any, str | None]:
 
 
 @functools.lru_cache(maxsize=256)
-def serialize_sharding(sharding: Any) -> str | None:
+def serialize_sharding(sharding: Sharding) -> str | None:
     if getattr(getattr(sharding, "spec", None), "unreduced", None):
         raise TypeError("an unreduced array, whose shards are partial sums")
     metadata = describe_sharding(sharding)
@@ -49,8 +51,9 @@ def serialize_sharding(sharding: Any) -> str | None:
 
 
 @functools.lru_cache(maxsize=1024)
-def local_shards(sharding: Any, shape: Shape, process: int) -> list[Shard]:
-    """The distinct shards that a process holds."""
+def local_shards(sharding: Any, shape: Shape) -> list[Shard]:
+    """The distinct shards that this process holds."""
+    process = jax.process_index()
     holders: dict[Region, set[int]] = {}
     local: dict[Region, Any] = {}
     for device, index in sharding.devices_indices_map(shape).items():
@@ -61,10 +64,6 @@ def local_shards(sharding: Any, shape: Shape, process: int) -> list[Shard]:
     return [Shard(region, tuple(sorted(holders[region])), local[region]) for region in local]
 
 
-def process_index() -> int:
-    return jax.process_index()
-
-
 @functools.lru_cache(maxsize=1024)
 def shares_host_memory(sharding: Any, dtype: DType) -> bool:
     """Tells whether such an array and a numpy array can be the same memory."""
@@ -72,7 +71,7 @@ def shares_host_memory(sharding: Any, dtype: DType) -> bool:
     return next(iter(sharding.device_set)).platform == "cpu" and not is_packed
 
 
-def shard_values(array: Any, shards: list[Shard]) -> list[Any]:
+def shard_values(array: jax.Array, shards: list[Shard]) -> Sequence[Array | jax.Array]:
     """Each shard as a numpy view where that is free, and otherwise as a one-device array."""
     sharding = array.sharding
     if sharding.num_devices == 1:
@@ -91,7 +90,7 @@ def shard_values(array: Any, shards: list[Shard]) -> list[Any]:
 class Transfer:
     """Part of a one-device array on its way to the host."""
 
-    def __init__(self, shard: Any, start: Shape, size: Shape) -> None:
+    def __init__(self, shard: jax.Array, start: Shape, size: Shape) -> None:
         # JAX caches a host copy on the array it came from, so that must not be the user's.
         with jax.set_mesh(None):
             self._part = _new_handle(shard) if size == shard.shape else _slice(shard, start, size)
@@ -101,7 +100,7 @@ class Transfer:
         return np.asarray(self._part)
 
 
-def _new_handle(shard: Any) -> Any:
+def _new_handle(shard: jax.Array) -> jax.Array:
     (device,) = shard.devices()
     sharding = on_device(device, shard.sharding.memory_kind)
     return jax.make_array_from_single_device_arrays(shard.shape, sharding, [shard])

@@ -68,6 +68,17 @@ class Group:
 
     index = 0
     size = 1
+    patience = 0.0
+    """How long a process may be silent, or slow to show what it did."""
+
+    @contextlib.contextmanager
+    def preparing(self) -> Iterator[None]:
+        """For work before `taking_part`: tells the others if it fails."""
+        try:
+            yield
+        except BaseException:
+            with self.taking_part():
+                raise
 
     @contextlib.contextmanager
     def taking_part(self) -> Iterator[None]:
@@ -95,7 +106,7 @@ class _Processes(Group):
     ) -> None:
         self.index, self.size, self._members = index, len(members), members
         self._client, self._prefix, self._timeout = client, prefix, timeout
-        self._silence = min(timeout, _LONGEST_SILENCE)
+        self.patience = min(timeout, _LONGEST_SILENCE)
         self._rounds = itertools.count()
         self._beats = itertools.count()
         self._last_seen: dict[int, tuple[bytes | None, float]] = {}
@@ -105,7 +116,7 @@ class _Processes(Group):
     def taking_part(self) -> Iterator[None]:
         try:
             self._beat()
-            with repeating(self._beat, min(2.0, self._silence / 8)):
+            with repeating(self._beat, min(2.0, self.patience / 8)):
                 yield
         except BaseException as error:
             kind = type(error).__name__
@@ -178,8 +189,8 @@ class _Processes(Group):
                 f"{who} did not join within {self._timeout:g} s. Every process must make the same "
                 "call; pass alone=True to save from just one"
             )
-        if beat is not None and waited > self._silence:
-            raise ProcessError(f"{who} has been silent for {self._silence:g} s, and may be dead")
+        if beat is not None and waited > self.patience:
+            raise ProcessError(f"{who} has been silent for {self.patience:g} s, and may be dead")
 
     def _peek(self, key: str, milliseconds: int = 0) -> bytes | None:
         key = f"{self._prefix}/{key}"

@@ -26,14 +26,15 @@ def assemble(
     *,
     committed: bool,
     weak_type: bool,
-) -> Any:
+) -> jax.Array:
     """Makes a `jax.Array` from one host array for each device.
 
     The public ways cost two to five times as much for each leaf, and none of them can make an
     array that is uncommitted or weakly typed.
     """
     kind = _abstract_value(shape, dtype, sharding, weak_type)
-    return pxla.batched_device_put(kind, sharding, shards, devices, committed)
+    array: jax.Array = pxla.batched_device_put(kind, sharding, shards, devices, committed)
+    return array
 
 
 @functools.lru_cache(maxsize=1024)

@@ -2,58 +2,57 @@
 
 import functools
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import jax
-import numpy as np
 from jax.sharding import NamedSharding, Sharding
 
-from ckptfs._api.stored_array import StoredArray
 from ckptfs._model import grid
 from ckptfs._model.dtypes import Array, DType
 from ckptfs._model.grid import Region, Shape
-from ckptfs._model.tree import ArrayType, describe
-from ckptfs._reading.match import Slot
-from ckptfs._runtime import devices
-from ckptfs._runtime import internals as jax_internals
+from ckptfs._model.tree import ArrayLeaf, ArrayType, Path, describe
+from ckptfs._runtime import devices, internals
 from ckptfs._runtime.shardings import ShardingMetadata, from_serialized_string, on_device
 from ckptfs.errors import CorruptCheckpointError, TreeMismatchError
 
 
 @dataclass(frozen=True)
 class Placement:
-    sharding: Any
+    sharding: Sharding
+    shape: Shape
+    dtype: DType
     regions: list[Region]
     """The distinct shards that this process needs."""
     devices: list[Any]
     region_of_device: list[int]
     committed: bool
     weak_type: bool
-    layout: Any
+    memory_format: Any
+    """JAX's `Format`, if the target asks for an order of axes in memory."""
     is_adopted: bool
     """Whether the host buffers become the array's own memory."""
 
-    def place(self, slot: Slot, shards: list[Array]) -> Any:
-        array = jax_internals.assemble(
-            slot.type.metadata.shape,
-            slot.dtype,
+    def place(self, shards: list[Array], key_impl: str | None, leaf: ArrayLeaf) -> jax.Array:
+        array: Any = internals.assemble(
+            self.shape,
+            self.dtype,
             self.sharding,
             [shards[number] for number in self.region_of_device],
             self.devices,
             committed=self.committed,
             weak_type=self.weak_type,
         )
-        if self.layout is not None and self.layout.layout != array.format.layout:
-            array = jax.device_put(array, self.layout)
+        if self.memory_format is not None and self.memory_format.layout != array.format.layout:
+            array = jax.device_put(array, self.memory_format)
         if not self.is_adopted:
             array.block_until_ready()  # Only then is the host buffer free.
-        if slot.key_impl is None:
-            return array
+        if key_impl is None:
+            return cast(jax.Array, array)
         try:
-            return jax.random.wrap_key_data(array, impl=slot.key_impl)
+            return cast(jax.Array, jax.random.wrap_key_data(array, impl=key_impl))
         except (TypeError, ValueError) as error:
             raise CorruptCheckpointError(
-                f"leaf {describe(slot.path)} is no PRNG key: {error}"
+                f"leaf {describe(leaf.path)} is no PRNG key: {error}"
             ) from error
 
 
@@ -61,49 +60,47 @@ class Placer:
     """Chooses placements, and notes the leaves that could not have theirs."""
 
     def __init__(self, where: object) -> None:
-        self.without_devices: list[Slot] = []
-        self.too_wide: list[Slot] = []
+        self.without_devices: list[Path] = []
+        self.too_wide: list[Path] = []
         self._where = where
         self._default = on_device(_default_device())
         self._placements: dict[tuple[Any, ...], Placement | None] = {}
         self._saved: dict[ArrayType, Sharding | None] = {}
 
-    def choose(self, slot: Slot) -> Placement | None:
+    def choose(
+        self, leaf: ArrayLeaf, dtype: DType, kind: ArrayType, like: object
+    ) -> Placement | None:
         """Returns None for a leaf that JAX would narrow, which therefore stays numpy."""
-        like, kind = slot.like, slot.type
-        if isinstance(like, StoredArray):
-            kind = like._leaf.type
-            like = None
-        sharding, layout = _wanted_sharding(like)
+        sharding, memory_format = _wanted_sharding(like)
         committed = getattr(like, "committed", True)
         if sharding is None:
             committed = kind.committed and kind.sharding is not None
             sharding = self._saved_sharding(kind) if committed else None
             if committed and sharding is None:
-                self.without_devices.append(slot)
+                self.without_devices.append(leaf.path)
                 committed = False
             sharding = self._on_known_mesh(like, sharding)
             committed |= sharding is not None
         weak_type = kind.weak_type if like is None else getattr(like, "weak_type", False)
-        shape = slot.type.metadata.shape
-        request = (sharding or self._default, shape, slot.dtype, committed, weak_type, layout)
+        shape = leaf.type.metadata.shape
+        request = (sharding or self._default, shape, dtype, committed, weak_type, memory_format)
         if request not in self._placements:
             try:
                 self._placements[request] = _placement(*request)
             except (ValueError, IndexError) as error:
                 raise TreeMismatchError(
-                    f"{self._where}: leaf {describe(slot.path)} does not fit its sharding: {error}"
+                    f"{self._where}: leaf {describe(leaf.path)} does not fit its sharding: {error}"
                 ) from error
         if (placement := self._placements[request]) is None:
-            self.too_wide.append(slot)
+            self.too_wide.append(leaf.path)
         return placement
 
     def _saved_sharding(self, kind: ArrayType) -> Sharding | None:
         if kind not in self._saved:
-            self._saved[kind] = saved_sharding(kind)
+            self._saved[kind] = rebuild_sharding(kind)
         return self._saved[kind]
 
-    def _on_known_mesh(self, like: Any, saved: Sharding | None) -> Sharding | None:
+    def _on_known_mesh(self, like: object, saved: Sharding | None) -> Sharding | None:
         """`jax.eval_shape` may give a sharding on an abstract mesh, which needs real devices."""
         abstract = getattr(like, "sharding", None)
         if isinstance(abstract, NamedSharding) and abstract.mesh.axis_names:
@@ -122,20 +119,25 @@ def _default_device() -> Any:
 
 def _wanted_sharding(like: Any) -> tuple[Any, Any]:
     """A target leaf's sharding, if it names real devices, and its memory layout, if it has one."""
-    sharding, layout = getattr(like, "sharding", None), None
+    sharding, memory_format = getattr(like, "sharding", None), None
     if isinstance(sharding, ShardingMetadata):
         sharding = sharding.to_jax_sharding()
     elif hasattr(sharding, "layout"):
-        sharding, layout = sharding.sharding, sharding  # type: ignore[union-attr]
+        sharding, memory_format = sharding.sharding, sharding  # type: ignore[union-attr]
     elif isinstance(like, jax.ShapeDtypeStruct) and like.format.layout is not None:
-        layout = like.format
+        memory_format = like.format
     if isinstance(sharding, NamedSharding) and not isinstance(sharding.mesh, jax.sharding.Mesh):
         return None, None
-    return sharding, layout if getattr(layout, "layout", None) is not None else None
+    return sharding, memory_format if getattr(memory_format, "layout", None) is not None else None
 
 
 def _placement(
-    sharding: Any, shape: Shape, dtype: DType, committed: bool, weak_type: bool, layout: Any
+    sharding: Any,
+    shape: Shape,
+    dtype: DType,
+    committed: bool,
+    weak_type: bool,
+    memory_format: Any,
 ) -> Placement | None:
     if jax.dtypes.canonicalize_dtype(dtype) != dtype:
         return None
@@ -147,11 +149,20 @@ def _placement(
     ]
     is_adopted = devices.shares_host_memory(sharding, dtype)
     return Placement(
-        sharding, list(numbers), list(indices), of_device, committed, weak_type, layout, is_adopted
+        sharding,
+        shape,
+        dtype,
+        list(numbers),
+        list(indices),
+        of_device,
+        committed,
+        weak_type,
+        memory_format,
+        is_adopted,
     )
 
 
-def saved_sharding(kind: ArrayType) -> Sharding | None:
+def rebuild_sharding(kind: ArrayType) -> Sharding | None:
     """The stored sharding, if it makes sense and its devices exist."""
     try:
         sharding = from_serialized_string(kind.sharding or "").to_jax_sharding()
@@ -169,6 +180,6 @@ def key_impl_of(dtype: Any) -> str:
     return str(found[0])
 
 
-def like_on(array: StoredArray, device: Any) -> Any:
+def like_on(shape: Shape, dtype: DType, device: object) -> object:
     sharding = device if isinstance(device, Sharding) else on_device(device)
-    return jax.ShapeDtypeStruct(array.shape, np.dtype(array.dtype), sharding=sharding)
+    return jax.ShapeDtypeStruct(shape, dtype, sharding=sharding)

@@ -1,32 +1,32 @@
 """Taking any pytree node apart, one level at a time."""
 
 import enum
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
-from ckptfs._model.tree import Fields, Positions
+from ckptfs._model.tree import Fields, Node, Positions, PyTree
 
 VALUE_TYPES: tuple[type, ...] = (bool, int, float, complex, str, bytes)
 
 
-class Node(NamedTuple):
-    kind: type
+class Level(NamedTuple):
+    kind: Callable[[Any], Node]
     """The container that stands for it in a stored tree."""
     keys: list[Any]
-    children: list[Any]
-    rebuild: Callable[[list[Any]], Any]
+    children: list[PyTree]
+    rebuild: Callable[[list[PyTree]], PyTree]
 
 
-def take_apart(node: Any) -> Node | None:
+def take_apart(node: PyTree) -> Level | None:
     """Returns None for a leaf. Unlike in JAX, None is one."""
     kind = type(node)
     if kind in (dict, Fields, Positions):
         keys = list(node)
-        return Node(kind, keys, list(node.values()), lambda new: dict(zip(keys, new, strict=True)))
+        return Level(kind, keys, list(node.values()), lambda new: dict(zip(keys, new, strict=True)))
     if kind in (list, tuple):
-        return Node(kind, list(range(len(node))), list(node), kind)
+        return Level(kind, list(range(len(node))), list(node), kind)
     if node is None or kind in VALUE_TYPES or isinstance(node, np.ndarray | np.generic):
         return None
     return _take_apart_registered(node) if kind not in _leaf_types else None
@@ -36,7 +36,7 @@ def take_apart(node: Any) -> Node | None:
 _leaf_types: set[type] = set()
 
 
-def _take_apart_registered(node: Any) -> Node | None:
+def _take_apart_registered(node: PyTree) -> Level | None:
     import jax
 
     definition: Any
@@ -49,8 +49,8 @@ def _take_apart_registered(node: Any) -> Node | None:
     numbered = jax.tree_util.SequenceKey | jax.tree_util.FlattenedIndexKey
     kind = Positions if entries and isinstance(entries[0], numbered) else Fields
     if not entries and hasattr(node, "keys"):
-        return Node(dict, [], [], definition.unflatten)
-    return Node(kind, list(map(key_of, entries)), [c for _, c in pairs], definition.unflatten)
+        return Level(dict, [], [], definition.unflatten)
+    return Level(kind, list(map(key_of, entries)), [c for _, c in pairs], definition.unflatten)
 
 
 def key_of(entry: Any) -> Any:
@@ -59,14 +59,14 @@ def key_of(entry: Any) -> Any:
     )
 
 
-def plain_key(key: Any) -> Any:
+def plain_key(key: Any) -> Hashable:
     """A key as a built-in value. Raises `TypeError` if it has none."""
     if key is None or type(key) in VALUE_TYPES:
-        return key
+        return cast(Hashable, key)
     if isinstance(key, tuple):
         return tuple(map(plain_key, key))
     if isinstance(key, np.generic) and type(key.item()) in VALUE_TYPES:
-        return key.item()
+        return plain_key(key.item())
     if isinstance(key, enum.Enum) and isinstance(key, VALUE_TYPES):
         return plain_key(key.value)
     if isinstance(key, str):

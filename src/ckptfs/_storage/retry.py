@@ -46,3 +46,14 @@ def _configured() -> float:
         return float(text) if text else _DEFAULT_SECONDS
     except ValueError:
         raise InvalidArgumentError(f"CKPTFS_RETRY_SECONDS={text!r} is not a number") from None
+
+
+def wait_until(is_ready: Callable[[], bool], seconds: float) -> bool:
+    """Asks at growing intervals, and tells whether the answer became true in time."""
+    deadline, delay = time.monotonic() + seconds, _FIRST_DELAY
+    while not is_ready():
+        if (left := deadline - time.monotonic()) <= 0:
+            return False
+        time.sleep(min(left, delay))
+        delay = min(2 * delay, 1.0)
+    return True

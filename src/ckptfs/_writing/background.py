@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import atexit
 import concurrent.futures
+import contextlib
 import logging
-import os
 import threading
 import traceback
-from collections.abc import Callable, Generator
-from typing import Any
+from collections.abc import Generator
+from typing import Any, Protocol
 
+from ckptfs._storage.forks import in_forked_children
 from ckptfs._storage.location import Location
 from ckptfs._storage.threads import start_thread
 
@@ -21,13 +22,18 @@ _running: list[PendingSave] = []
 _uncollected: dict[object, str] = {}
 
 
+class Job(Protocol):
+    def run(self) -> None: ...
+
+
 class PendingSave:
     """A save under way. Call `result()`, or `await` it.
 
     A failure that nobody collects is logged when it happens, and again when the interpreter exits.
     """
 
-    def __init__(self, location: Location, save: Callable[[], None]) -> None:
+    def __init__(self, location: Location, job: Job, resources: contextlib.ExitStack) -> None:
+        """Runs `job` after the earlier saves to that place, and then closes `resources`."""
         self.location = location
         self._future: concurrent.futures.Future[None] = concurrent.futures.Future()
         self._future.set_running_or_notify_cancel()  # So that a cancelled await cannot cancel it.
@@ -35,7 +41,8 @@ class PendingSave:
         with _lock:
             self._earlier = _running_at(location)
             _running.append(self)
-        self._save: Callable[[], None] | None = save
+        self._job: Job | None = job
+        self._resources = resources.pop_all()
         # Not a daemon, so the interpreter waits for it before JAX shuts down.
         is_exiting = not threading.main_thread().is_alive()
         if is_exiting or start_thread(self._run, daemon=False) is None:
@@ -69,20 +76,21 @@ class PendingSave:
         self._future.exception()
 
     def _run(self) -> None:
-        save, self._save = self._save, None
+        job, self._job = self._job, None
         failure = None
         try:
-            while self._earlier:
-                self._earlier.pop()._join()
-            if save:
-                save()
+            with self._resources:
+                while self._earlier:
+                    self._earlier.pop()._join()
+                if job:
+                    job.run()
         except BaseException as error:
             failure = error
             _uncollected[self._future] = report = f"the save to {self.location} failed: {error}"
             if not self._is_awaited:
                 _log.error("%s", report, exc_info=error)
             traceback.clear_frames(error.__traceback__)  # They hold the arrays.
-        del save
+        del job
         with _lock:
             _running.remove(self)
         if failure:
@@ -116,4 +124,4 @@ def _forget_parent() -> None:
     _uncollected.clear()
 
 
-os.register_at_fork(after_in_child=_forget_parent)
+in_forked_children(_forget_parent)

@@ -4,17 +4,16 @@ import argparse
 import dataclasses
 import math
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 
-from ckptfs._api.open import Checkpoint, readable_items, whole_tree
-from ckptfs._api.stored_array import StoredArray
 from ckptfs._inspect.statistics import widened
 from ckptfs._inspect.text import array_type, number
 from ckptfs._model import tree
 from ckptfs._model.dtypes import Array
-from ckptfs._model.tree import Path
+from ckptfs._model.tree import Path, PyTree
+from ckptfs._reading.opened import Opened
+from ckptfs._reading.ref import Lazy, ref_of
 from ckptfs.cli.output import (
     Exit,
     brief,
@@ -54,9 +53,9 @@ def run(options: argparse.Namespace) -> Exit:
         pairs = list(_pairs(_tree(first, second), _tree(second, first), ()))
         comparisons = [_compare(*pair) for pair in pairs]
         to_read = [
-            (comparison, (a, b))
+            (comparison, (ref_of(a), ref_of(b)))
             for comparison, (_, a, b) in zip(comparisons, pairs, strict=True)
-            if isinstance(a, StoredArray) and isinstance(b, StoredArray) and a.shape == b.shape
+            if isinstance(a, Lazy) and isinstance(b, Lazy) and comparison.kind != "shape"
         ]
         groups = [arrays for _, arrays in to_read]
         scan(groups, lambda i, block: to_read[i][0].add(block), options.memory_budget, "Comparing")
@@ -70,19 +69,19 @@ def run(options: argparse.Namespace) -> Exit:
     return Exit.FOUND_PROBLEMS if found else Exit.OK
 
 
-def _tree(checkpoint: Checkpoint, other: Checkpoint) -> Any:
+def _tree(checkpoint: Opened, other: Opened) -> PyTree:
     """Two steps are compared item by item; a step and a single tree, by the step's main item."""
-    items, others = readable_items(checkpoint), readable_items(other)
-    main = checkpoint._contents.obvious_item
-    if items == [main] and others and others != [other._contents.obvious_item]:
-        return {main: checkpoint.tree}
+    items, others = checkpoint.readable_items, other.readable_items
+    main = checkpoint.main_item
+    if items == [main] and others and others != [other.main_item]:
+        return {main: checkpoint.tree()}
     if len(items) > 1 and not others and main is not None:
         complain("warning", f"comparing only the item {main!r} of {checkpoint.location}")
-        return checkpoint.tree
-    return whole_tree(checkpoint)
+        return checkpoint.tree()
+    return checkpoint.everything()
 
 
-def _pairs(a: Any, b: Any, path: Path) -> Iterator[tuple[Path, Any, Any]]:
+def _pairs(a: PyTree, b: PyTree, path: Path) -> Iterator[tuple[Path, PyTree, PyTree]]:
     """What each tree has at every leaf's path, and wherever their containers are unlike."""
     left, right = tree.children(a), tree.children(b)
     if a is _ABSENT:
@@ -94,20 +93,21 @@ def _pairs(a: Any, b: Any, path: Path) -> Iterator[tuple[Path, Any, Any]]:
     else:
         if type(a) is not type(b) or not (a or b):
             yield path, a, b
-        left, right = dict(left), dict(right)
-        for key in left | right:
-            yield from _pairs(left.get(key, _ABSENT), right.get(key, _ABSENT), (*path, key))
+        a, b = dict(left), dict(right)
+        for key in a | b:
+            yield from _pairs(a.get(key, _ABSENT), b.get(key, _ABSENT), (*path, key))
 
 
-def _compare(path: Path, a: Any, b: Any) -> _Comparison:
+def _compare(path: Path, a: PyTree, b: PyTree) -> _Comparison:
     """All that can be told without reading an array."""
     found = _Comparison(path, None, _describe(a), _describe(b))
     if a is _ABSENT or b is _ABSENT:
         found.kind = "only in B" if a is _ABSENT else "only in A"
     elif type(a) is not type(b):
         found.kind = "type"
-    elif isinstance(a, StoredArray):
-        is_alike = (a.dtype, a.key_impl) == (b.dtype, b.key_impl)
+    elif isinstance(a, Lazy):
+        a, b = ref_of(a), ref_of(b)
+        is_alike = (a.dtype, a.leaf.type.key_impl) == (b.dtype, b.leaf.type.key_impl)
         found.kind = "shape" if a.shape != b.shape else None if is_alike else "dtype"
         if a.shape == b.shape:
             found.differing = found.max_error = 0
@@ -133,11 +133,11 @@ def _largest_error(a: Array, b: Array) -> float:
     return math.inf if math.isnan(largest) else largest
 
 
-def _describe(node: Any) -> str | None:
+def _describe(node: PyTree) -> str | None:
     if node is _ABSENT:
         return None
-    if isinstance(node, StoredArray):
-        return array_type(node)
+    if isinstance(node, Lazy):
+        return array_type(ref_of(node))
     if node is None:
         return "None"
     kind = type(node).__name__

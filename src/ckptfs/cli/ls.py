@@ -4,13 +4,13 @@ import argparse
 import contextlib
 import dataclasses
 import datetime
-from typing import Any
 
 from ckptfs._commit.lock import is_locked
-from ckptfs._commit.record import Record
 from ckptfs._commit.status import State, Status, inspect
 from ckptfs._commit.steps import step_of
+from ckptfs._formats.detect import summarize
 from ckptfs._inspect.text import byte_size, number
+from ckptfs._model.documents import JsonValue
 from ckptfs._storage.folder import Folder
 from ckptfs._storage.location import located
 from ckptfs.cli.output import Exit, brief, complain, say, say_json, say_table
@@ -30,7 +30,7 @@ class _Row:
     state: str
     bytes: int | None = None
     time: str | None = None
-    metrics: Any = None
+    metrics: JsonValue = None
     error: str | None = None
 
 
@@ -77,7 +77,8 @@ def _row(folder: Folder, status: Status) -> _Row:
     time = None
     if status.state in (State.COMMITTED, State.UNMARKED):
         try:
-            time, row.metrics, row.bytes = _facts(folder, status)
+            summary = summarize(folder, status)
+            time, row.metrics, row.bytes = summary.time, summary.metrics, summary.size()
             if is_locked(folder):
                 row.state = "locked"
         except CheckpointError as error:  # One bad step must not hide the others.
@@ -95,24 +96,12 @@ def _row(folder: Folder, status: Status) -> _Row:
     return row
 
 
-def _facts(folder: Folder, status: Status) -> tuple[float | None, Any, int | None]:
-    """The time, the metrics and, where it takes no listing, the size."""
-    if status.pointer:
-        record = Record(folder, status.pointer)
-        nbytes = sum(record.family_sizes().values()) + len(status.marker or b"")
-        return record.time, record.info.get("metrics"), nbytes
-    from ckptfs._formats.detect import contents_of  # Imports numpy, which is slow.
-
-    contents = contents_of(folder, status)
-    return contents.time, contents.metrics, None
-
-
 def _cells(row: _Row) -> list[str]:
     size = "" if row.bytes is None else byte_size(row.bytes)
     return [row.name, row.state, size, row.time or "", _metrics(row.metrics)]
 
 
-def _metrics(metrics: Any) -> str:
+def _metrics(metrics: JsonValue) -> str:
     if not isinstance(metrics, dict):
         return "" if metrics is None else brief(metrics)
     return " ".join(

@@ -52,7 +52,7 @@ def say_json(report: object) -> None:
     print(json.dumps(_strict_json(report), indent=2))
 
 
-def _strict_json(value: Any) -> Any:
+def _strict_json(value: object) -> object:
     """Turns what JSON lacks, NaN included, into strings."""
     if isinstance(value, dict):
         return {str(key): _strict_json(child) for key, child in value.items()}

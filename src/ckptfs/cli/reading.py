@@ -5,26 +5,29 @@ import contextlib
 import math
 from collections.abc import Callable, Iterator, Sequence
 
-from ckptfs._api.open import Checkpoint, open, unreadable_items
-from ckptfs._api.stored_array import StoredArray, read_regions
 from ckptfs._chunks.reader import check_budget
 from ckptfs._model import grid
 from ckptfs._model.dtypes import Array
 from ckptfs._model.grid import Region, Shape
 from ckptfs._progress import reporting
+from ckptfs._reading.opened import Opened
+from ckptfs._reading.read import read_regions
+from ckptfs._reading.ref import ArrayRef
+from ckptfs._storage.location import located
 from ckptfs.cli.output import complain
 
 
 @contextlib.contextmanager
-def opened(where: str, options: argparse.Namespace) -> Iterator[Checkpoint]:
-    with open(where, item=options.item, allow_unmarked=options.allow_unmarked) as checkpoint:
-        for item in unreadable_items(checkpoint):
+def opened(where: str, options: argparse.Namespace) -> Iterator[Opened]:
+    with located(where) as location:
+        checkpoint = Opened(location, options.item, options.allow_unmarked)
+        for item in checkpoint.unreadable_items:
             complain("warning", f"skipping {checkpoint.location / item}, which is no tree or JSON")
         yield checkpoint
 
 
 def scan(
-    groups: Sequence[Sequence[StoredArray]],
+    groups: Sequence[Sequence[ArrayRef]],
     visit: Callable[[int, list[Array]], object],
     memory_budget: int,
     label: str,
@@ -49,7 +52,7 @@ def scan(
     with reporting(True, total, label) as advance:
         for number, group in enumerate(groups):
             itemsize = sum(array.dtype.itemsize for array in group)
-            chunks = tuple(map(max, zip(*(array.chunks for array in group), strict=True)))
+            chunks = tuple(map(max, zip(*(array.metadata.chunks for array in group), strict=True)))
             for region in blocks(group[0].shape, chunks, block_bytes // itemsize):
                 nbytes = math.prod(map(len, region)) * itemsize
                 if held + nbytes > block_bytes:

@@ -20,15 +20,6 @@ _EXIT_CODES: list[tuple[type[Exception], Exit]] = [
     (errors.CorruptCheckpointError, Exit.UNREADABLE),
 ]
 
-# The library's advice, in the command's terms.
-_ADVICE = {
-    "allow_unmarked=True": "--allow-unmarked",
-    "overwrite=True": "--overwrite",
-    "with item=": "with --item",
-    "CheckpointManager finds the latest step.": "`ckptfs ls` lists the steps.",
-    " subtree= loads part of a tree": "",
-}
-
 
 def main(argv: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
@@ -61,12 +52,11 @@ def _run(argv: Sequence[str] | None) -> int:
 
 
 def _explain(error: Exception) -> str:
-    if not isinstance(error, errors.CkptfsError | OSError):
-        return f"{type(error).__name__}: {error}"
-    message = ". ".join([str(error), *getattr(error, "__notes__", ())])
-    for in_python, in_shell in _ADVICE.items():
-        message = message.replace(in_python, in_shell)
-    return message
+    if isinstance(error, errors.CkptfsError):
+        message = error.worded(error.hint.command)
+    else:
+        message = str(error) if isinstance(error, OSError) else f"{type(error).__name__}: {error}"
+    return ". ".join([message, *getattr(error, "__notes__", ())])
 
 
 def _discard_output() -> None:

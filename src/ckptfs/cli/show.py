@@ -4,13 +4,12 @@ import argparse
 import dataclasses
 from typing import Any
 
-from ckptfs._api.open import whole_tree
-from ckptfs._api.stored_array import StoredArray
 from ckptfs._inspect.saved_sharding import saved_sharding
 from ckptfs._inspect.statistics import Statistics
 from ckptfs._inspect.text import byte_size, number, totals
 from ckptfs._model import tree
 from ckptfs._model.tree import Path
+from ckptfs._reading.ref import Lazy, ref_of
 from ckptfs.cli.output import Exit, brief, leaf_name, say, say_json, say_table
 from ckptfs.cli.reading import opened, scan
 
@@ -20,8 +19,8 @@ _HEADER = ("LEAF", "TYPE", "SHAPE", "SIZE", "SHARDING", *map(str.upper, _FIGURES
 
 def run(options: argparse.Namespace) -> Exit:
     with opened(options.checkpoint, options) as checkpoint:
-        leaves = dict(tree.leaves(whole_tree(checkpoint), empty=True))
-        arrays = {path: leaf for path, leaf in leaves.items() if isinstance(leaf, StoredArray)}
+        leaves = dict(tree.leaves(checkpoint.everything(), empty=True))
+        arrays = {path: ref_of(leaf) for path, leaf in leaves.items() if isinstance(leaf, Lazy)}
         described = {path: _describe(path, leaf) for path, leaf in leaves.items()}
         if options.stats:
             seen = [Statistics() for _ in arrays]
@@ -32,31 +31,31 @@ def run(options: argparse.Namespace) -> Exit:
         report = {
             "location": str(checkpoint.location),
             "items": checkpoint.items,
-            "metadata": checkpoint.metadata,
-            "metrics": checkpoint.metrics,
+            "metadata": checkpoint.source.metadata,
+            "metrics": checkpoint.source.metrics,
             "arrays": len(arrays),
             "parameters": sum(array.size for array in arrays.values()),
-            "bytes": sum(described[path]["bytes"] for path in arrays),
+            "bytes": sum(array.nbytes for array in arrays.values()),
             "leaves": list(described.values()),
         }
     (say_json if options.json else _say_report)(report)
     return Exit.OK
 
 
-def _describe(path: Path, leaf: Any) -> dict[str, Any]:
-    if not isinstance(leaf, StoredArray):
+def _describe(path: Path, leaf: object) -> dict[str, Any]:
+    if not isinstance(leaf, Lazy):
         return {"path": path, "type": type(leaf).__name__, "value": leaf}
-    sharding = saved_sharding(leaf)
-    metadata = leaf._leaf.type.metadata  # Making the dtype itself may take a slow import.
+    array = ref_of(leaf)
+    sharding = saved_sharding(array)
     return {
         "path": path,
         "type": "array",
-        "dtype": metadata.dtype_name,
-        "shape": leaf.shape,
-        "chunks": leaf.chunks,
-        "bytes": leaf.size * metadata.itemsize,
+        "dtype": array.metadata.dtype_name,  # Making the dtype may take a slow import.
+        "shape": array.shape,
+        "chunks": array.metadata.chunks,
+        "bytes": array.nbytes,
         "sharding": sharding and str(sharding),
-        "key_impl": leaf.key_impl,
+        "key_impl": array.leaf.type.key_impl,
     }
 
 

@@ -3,7 +3,7 @@
 import argparse
 import dataclasses
 
-from ckptfs._reading.verify import verify
+from ckptfs._api.verify import verify
 from ckptfs._storage.location import located
 from ckptfs.cli.output import Exit, say, say_json
 

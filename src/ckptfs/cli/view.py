@@ -5,6 +5,7 @@ import html
 import importlib.util
 import pathlib
 
+from ckptfs._api.open import Checkpoint
 from ckptfs._inspect.text import printable
 from ckptfs.cli.output import Exit
 from ckptfs.cli.reading import opened
@@ -26,7 +27,9 @@ def run(options: argparse.Namespace) -> Exit:
 
     with opened(options.checkpoint, options) as checkpoint:
         title = html.escape(printable(str(checkpoint.location)))
-        body = render_html(checkpoint, options.read_budget, compressed=False)
+        body = render_html(
+            Checkpoint(checkpoint, checkpoint.location), options.read_budget, compressed=False
+        )
     page = _PAGE.format(title=title, body=body)
     if options.output == "-":
         print(page, end="")

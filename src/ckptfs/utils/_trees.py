@@ -8,8 +8,8 @@ import jax
 from jax import tree_util
 
 from ckptfs._commit import names
-from ckptfs._formats.detect import find_contents
-from ckptfs._model.tree import Positions, arrays
+from ckptfs._formats.detect import find
+from ckptfs._model.tree import Positions, PyTree, arrays
 from ckptfs._reading.match import select
 from ckptfs._runtime.pytrees import key_of, take_apart
 from ckptfs._storage.folder import Folder
@@ -20,7 +20,7 @@ from ckptfs.utils._values import leaf_placeholder
 _NOTHING = object()
 
 
-def is_empty_or_leaf(x: Any) -> bool:
+def is_empty_or_leaf(x: PyTree) -> bool:
     """Tells whether a value has no children as a pytree."""
     node = take_apart(x)
     return node is None or not node.children
@@ -34,13 +34,13 @@ def get_key_name(key: Any) -> int | str:
     return int(key_of(key)) if isinstance(key, numbered) else str(key_of(key))
 
 
-def to_flat_dict(tree: Any, sep: str | None = None, keep_empty_nodes: bool = False) -> Any:
+def to_flat_dict(tree: PyTree, sep: str | None = None, keep_empty_nodes: bool = False) -> PyTree:
     """Maps each leaf's keys, as a tuple of strings or joined by `sep`, to the leaf."""
     pairs, _ = jax.tree.flatten_with_path(tree, is_empty_or_leaf if keep_empty_nodes else None)
     return {_flat_key(path, sep): leaf for path, leaf in pairs}
 
 
-def from_flat_dict(flat_dict: Any, target: Any = None, sep: str | None = None) -> Any:
+def from_flat_dict(flat_dict: Any, target: PyTree = None, sep: str | None = None) -> PyTree:
     """Undoes `to_flat_dict`: into the structure of `target`, or else into nested dicts."""
     if target is not None:
         return jax.tree.map_with_path(lambda path, _: flat_dict[_flat_key(path, sep)], target)
@@ -59,10 +59,10 @@ def from_flat_dict(flat_dict: Any, target: Any = None, sep: str | None = None) -
     return top.get(None, {})
 
 
-def serialize_tree(tree: Any, keep_empty_nodes: bool = False) -> Any:
+def serialize_tree(tree: PyTree, keep_empty_nodes: bool = False) -> PyTree:
     """Rewrites a pytree as lists, and dicts with string keys."""
 
-    def convert(value: Any) -> Any:
+    def convert(value: PyTree) -> Any:
         if is_empty_or_leaf(value):
             return value if keep_empty_nodes or jax.tree.leaves(value) else _NOTHING
         node = take_apart(value)
@@ -80,7 +80,7 @@ def serialize_tree(tree: Any, keep_empty_nodes: bool = False) -> Any:
     return serialized
 
 
-def deserialize_tree(serialized: Any, target: Any, keep_empty_nodes: bool = False) -> Any:
+def deserialize_tree(serialized: PyTree, target: PyTree, keep_empty_nodes: bool = False) -> PyTree:
     """Undoes `serialize_tree`, into the structure of `target`."""
 
     def look_up(path: Any, _: Any) -> Any:
@@ -98,13 +98,13 @@ def deserialize_tree(serialized: Any, target: Any, keep_empty_nodes: bool = Fals
     )
 
 
-def pytree_structure(directory: Where) -> Any:
+def pytree_structure(directory: Where) -> PyTree:
     """Nested dicts of placeholders, from the dotted names of the arrays in a directory."""
     with located(directory) as location:
         folder = Folder(location)
         if folder.exists(names.MANIFEST):
-            contents = find_contents(folder, allow_unmarked=True)
-            found = [leaf.name for leaf in arrays(contents.read(contents.choose(None)).root)]
+            opened = find(folder, allow_unmarked=True)
+            found = [leaf.name for leaf in arrays(opened.source.read(opened.choose(None)).root)]
         else:
             listed = (
                 os.listdir(location) if isinstance(location, os.PathLike) else folder.children()

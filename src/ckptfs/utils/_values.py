@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Mapping
-from typing import Any
 
 import jax
 import numpy as np
@@ -13,12 +12,12 @@ from ckptfs.errors import InvalidArgumentError
 _last_checkpoint_time = time.time()
 
 
-def is_scalar(x: Any) -> bool:
+def is_scalar(x: object) -> bool:
     """Tells whether a value is a Python int or float, or a numpy number."""
     return isinstance(x, int | float | np.number)
 
 
-def leaf_is_placeholder(leaf: Any) -> bool:
+def leaf_is_placeholder(leaf: object) -> bool:
     """Tells whether a leaf of an aggregate file stands for an array that is stored apart."""
     return placeholder_name(leaf) is not None
 
@@ -35,12 +34,12 @@ def name_from_leaf_placeholder(placeholder: str) -> str:
     return name
 
 
-def is_supported_empty_aggregation_type(value: Any) -> bool:
+def is_supported_empty_aggregation_type(value: object) -> bool:
     """Tells whether a value is None or an empty container."""
     return value is None or (isinstance(value, Mapping | list | tuple) and not value)
 
 
-def is_supported_aggregation_type(value: Any) -> bool:
+def is_supported_aggregation_type(value: object) -> bool:
     """Tells whether an aggregate file can hold a value as a leaf."""
     is_leaf = is_scalar(value) or isinstance(value, str | bytes | np.ndarray | jax.Array)
     return is_leaf or is_supported_empty_aggregation_type(value)

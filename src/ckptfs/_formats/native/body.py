@@ -9,7 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from ckptfs._chunks.writer import CHUNK_ROW, Written
+from ckptfs._chunks.stored import Extent, StoredTree
+from ckptfs._chunks.writer import CHUNK_ROW, Chunk, ChunkWriter, Written
 from ckptfs._commit import names
 from ckptfs._commit.record import Draft, Record
 from ckptfs._formats.native.plan import TreePlan
@@ -20,13 +21,18 @@ from ckptfs._model import dtypes, grid
 from ckptfs._model.documents import expect, expect_count, parsing, to_json
 from ckptfs._model.dtypes import Array
 from ckptfs._model.limits import Allowance
-from ckptfs._model.tree import ArrayLeaf, ArrayType, Extent, Path, StoredTree
+from ckptfs._model.tree import ArrayLeaf, ArrayType, Layout, Path
 from ckptfs._model.zarr_metadata import ArrayMetadata, checked, parse_shape
 from ckptfs.errors import ProcessError
 
 
-def data_file(attempt: str, process: int, number: int) -> str:
-    return f"d/{names.attempt_file(attempt, f'{process}.{number}.data')}"
+def write_chunks(
+    plan: TreePlan, writer: ChunkWriter, chunks: Sequence[Chunk], attempt: str, process: int
+) -> Written:
+    """Writes one process's share of a tree into the files that its layout has."""
+    if plan.layout is Layout.ZARR:
+        return writer.write_separately(chunks)
+    return writer.write_packed(chunks, "d/" + names.attempt_file(attempt, f"{process}.{{}}.data"))
 
 
 def draft_tree(plan: TreePlan, shares: Sequence[Written], attempt: str) -> Draft:
@@ -34,7 +40,7 @@ def draft_tree(plan: TreePlan, shares: Sequence[Written], attempt: str) -> Draft
     files, table = _merge(plan, shares)
     views, zarr_values = tree_views(plan)
     blobs = {}
-    if plan.layout == "zarr":
+    if plan.layout is Layout.ZARR:
         views.update(zarr_values)
     else:
         index = f"d/{names.attempt_file(attempt, 'index')}"
@@ -72,7 +78,7 @@ def _chunk_keys(plan: TreePlan) -> list[bytes]:
     return keys
 
 
-def _describe(plan: TreePlan) -> dict[str, Any]:
+def _describe(plan: TreePlan) -> dict[str, object]:
     types = {kind: number for number, kind in enumerate(dict.fromkeys(a.type for a in plan.arrays))}
     shardings = {text: n for n, text in enumerate(dict.fromkeys(kind.sharding for kind in types))}
     numbers = {leaf: number for number, leaf in enumerate(plan.arrays)}
@@ -120,10 +126,9 @@ def read_tree(record: Record) -> StoredTree:
         root = decode_tree(fields["tree"], array, Allowance(split))
         files = list(record.data)
         _check_table(table, rows, list(record.data.values()))
-        if fields["layout"] not in ("ocdbt", "zarr"):
-            raise ValueError("the layout is unknown")
+        layout = Layout(fields["layout"])
 
-    def locate(leaf: ArrayLeaf, position: grid.Shape) -> Extent:
+    def find_chunk(leaf: ArrayLeaf, position: grid.Shape) -> Extent:
         metadata = leaf.type.metadata
         row = leaf.first_chunk + (
             metadata.chunk_number(position) if metadata.chunk_count > 1 else 0
@@ -131,7 +136,7 @@ def read_tree(record: Record) -> StoredTree:
         file, crc, offset, length = table.item(row)
         return Extent(files[file], offset, length, crc)
 
-    return StoredTree(record.folder, root, locate, fields["layout"])
+    return StoredTree(record.folder, root, find_chunk, layout)
 
 
 def _parse_type(fields: dict[str, Any], shardings: list[Any]) -> ArrayType:

@@ -12,7 +12,7 @@ from collections.abc import Sequence
 
 from ckptfs._commit import names
 from ckptfs._formats.native.tree_json import is_unicode
-from ckptfs._model.tree import Path
+from ckptfs._model.tree import Layout, Path, dotted
 from ckptfs._storage.keys import is_key
 
 _LONGEST_NAME = 4096
@@ -24,13 +24,9 @@ _RESERVED = {
 }
 
 
-def orbax_name(path: Path) -> str:
-    return ".".join(map(str, path))
-
-
-def assign_names(paths: Sequence[Path], layout: str) -> list[str]:
-    natural = list(map(orbax_name, paths))
-    as_folders = layout == "zarr"
+def assign_names(paths: Sequence[Path], layout: Layout) -> list[str]:
+    natural = list(map(dotted, paths))
+    as_folders = layout is Layout.ZARR
     looked_up = [_as_looked_up(name, as_folders) for name in natural]
     uses = collections.Counter(looked_up)
 

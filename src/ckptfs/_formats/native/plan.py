@@ -1,19 +1,18 @@
 """A tree made ready for writing: every leaf named, every chunk given its row."""
 
 from dataclasses import dataclass
-from typing import Any
 
 from ckptfs._formats.native import naming
-from ckptfs._model.tree import ArrayLeaf, Path, describe, leaves
+from ckptfs._model.tree import ArrayLeaf, Layout, Node, Path, describe, leaves
 from ckptfs._model.zarr_metadata import checked
 from ckptfs.errors import UnsupportedLeafError
 
 
 @dataclass(frozen=True)
 class TreePlan:
-    root: Any
-    layout: str
-    entries: list[tuple[Path, Any, str]]
+    root: Node
+    layout: Layout
+    entries: list[tuple[Path, Node, str]]
     """The path, value and name of each leaf and each empty container."""
     arrays: list[ArrayLeaf]
     chunk_count: int
@@ -21,10 +20,10 @@ class TreePlan:
     @property
     def fixed_names(self) -> list[str]:
         """The subfolders that hold chunks under names not unique to one attempt."""
-        return [leaf.name or "c" for leaf in self.arrays] if self.layout == "zarr" else []
+        return [leaf.name or "c" for leaf in self.arrays] if self.layout is Layout.ZARR else []
 
 
-def plan_tree(root: Any, layout: str) -> TreePlan:
+def plan_tree(root: Node, layout: Layout) -> TreePlan:
     found = list(leaves(root, empty=True))
     names = naming.assign_names([path for path, _ in found], layout)
     entries = [(path, value, name) for (path, value), name in zip(found, names, strict=True)]

@@ -6,7 +6,7 @@ Anything else is a list that begins with a tag.
 
 import base64
 import struct
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import numpy as np
@@ -14,17 +14,17 @@ import numpy as np
 from ckptfs._model import dtypes
 from ckptfs._model.documents import expect
 from ckptfs._model.limits import MAX_COLLIDING_KEYS, MAX_DEPTH, Allowance
-from ckptfs._model.tree import ArrayLeaf, Fields, Path, Positions
+from ckptfs._model.tree import ArrayLeaf, Fields, Node, Path, Positions, Value
 
-_MAPPINGS: dict[str, type[dict[Any, Any]]] = {
+_MAPPINGS: dict[str, type[dict[Hashable, Node]]] = {
     "dict": dict,
     "fields": Fields,
     "positions": Positions,
 }
-_SEQUENCES: dict[str, type] = {"list": list, "tuple": tuple}
-_TAGS: dict[type, str] = {cls: tag for tag, cls in (*_MAPPINGS.items(), *_SEQUENCES.items())}
+_SEQUENCES: dict[str, Callable[[list[Node]], Node]] = {"list": list, "tuple": tuple}
+_TAGS: dict[object, str] = {cls: tag for tag, cls in (*_MAPPINGS.items(), *_SEQUENCES.items())}
 
-_VALUES: dict[str, Callable[..., Any]] = {
+_VALUES: dict[str, Callable[..., Value]] = {
     "int": lambda digits: int(digits, 16),
     "float": lambda bits: struct.unpack("<d", bytes.fromhex(bits))[0],
     "complex": lambda bits: complex(*struct.unpack("<dd", bytes.fromhex(bits))),
@@ -39,11 +39,11 @@ def is_unicode(text: str) -> bool:
     return text.isascii() or not any("\ud800" <= character <= "\udfff" for character in text)
 
 
-def encode_tree(node: Any, number: Callable[[ArrayLeaf], int]) -> Any:
+def encode_tree(node: object, number: Callable[[ArrayLeaf], int]) -> object:
     kind = type(node)
-    if kind is ArrayLeaf:
+    if type(node) is ArrayLeaf:
         return number(node)
-    if node is None or kind is bool or (kind is str and is_unicode(node)):
+    if node is None or kind is bool or (type(node) is str and is_unicode(node)):
         return node
     if isinstance(node, dict):
         keys = [encode_tree(key, number) for key in node]
@@ -74,11 +74,11 @@ def decode_tree(
     allowance: Allowance,
     path: Path = (),
     path_length: int = 0,
-) -> Any:
+) -> Node:
     """The inverse of `encode_tree`. Run it inside `parsing`."""
     if type(node) is int:
         return array(node, path)
-    if node is None or type(node) in (bool, str):
+    if node is None or type(node) is bool or type(node) is str:
         return node
     if len(path) > MAX_DEPTH:
         raise ValueError(f"the tree is nested more than {MAX_DEPTH} deep")
@@ -94,7 +94,7 @@ def decode_tree(
                 for i, child in enumerate(below)
             ]
         )
-    keys = [
+    keys: list[Any] = [
         key if type(key) is str else decode_tree(key, _no_array, allowance, path)
         for key in expect(content[0], list)
     ]

@@ -13,16 +13,14 @@ from fastcrc.crc32 import iscsi as crc32c
 
 from ckptfs._commit import names
 from ckptfs._commit.record import FORMAT_VERSION, Draft
-from ckptfs._formats.native.naming import orbax_name
+from ckptfs._formats.base import METRICS_ITEM
 from ckptfs._formats.native.plan import TreePlan
 from ckptfs._formats.native.tree_json import is_unicode
-from ckptfs._model.documents import to_json
-from ckptfs._model.tree import ArrayLeaf, Fields, Positions, children
+from ckptfs._model.documents import JsonValue, to_json
+from ckptfs._model.dtypes import Array, DType
+from ckptfs._model.tree import ArrayLeaf, Fields, Layout, Node, Positions, children, dotted
 from ckptfs._model.zarr_metadata import ZARR3_NAME, ArrayMetadata
 from ckptfs._storage.keys import join
-
-METRICS_ITEM = "metrics"
-ITEM_MARKER_TEXT = b"This item is complete."
 
 _HANDLERS = "orbax.checkpoint._src.handlers."
 _TREE_HANDLER = _HANDLERS + "standard_checkpoint_handler.StandardCheckpointHandler"
@@ -67,13 +65,13 @@ def tree_views(plan: TreePlan) -> tuple[dict[str, bytes], dict[str, bytes]]:
             zarr_values[join(name, "c")] = scalar.tobytes() + struct.pack(
                 "<I", crc32c(scalar.tobytes())
             )
-        kind = kind if name == orbax_name(path) else _ONLY_OURS
+        kind = kind if name == dotted(path) else _ONLY_OURS
         title = _quoted(repr(tuple(map(str, path))))
         described.append(f'{title}:{{"key_metadata":[{keys}],"value_metadata":{_value(kind)}}}')
 
     flags = {
         "ckptfs": FORMAT_VERSION,
-        "use_ocdbt": plan.layout == "ocdbt",
+        "use_ocdbt": plan.layout is Layout.OCDBT,
         "use_zarr3": True,
         "store_array_data_equal_to_fill_value": True,
     }
@@ -88,12 +86,12 @@ def tree_views(plan: TreePlan) -> tuple[dict[str, bytes], dict[str, bytes]]:
     return views, zarr_values
 
 
-def checkpoint_views(draft: Draft, json_items: Mapping[str, Any]) -> dict[str, bytes]:
+def checkpoint_views(draft: Draft, json_items: Mapping[str, JsonValue]) -> dict[str, bytes]:
     """The files at the top of a checkpoint, and those of its JSON items."""
     views = {}
     for name, value in json_items.items():
         views[f"{name}/{'metrics' if name == METRICS_ITEM else 'metadata'}"] = to_json(value)
-        views[f"{name}/{names.MARKER}"] = ITEM_MARKER_TEXT
+        views[f"{name}/{names.MARKER}"] = names.ITEM_MARKER_TEXT
     handlers = dict.fromkeys(draft.items, _TREE_HANDLER) | dict.fromkeys(json_items, _JSON_HANDLER)
     metadata, now = draft.info.get("metadata"), time.time_ns()
     views[names.CHECKPOINT_METADATA] = to_json(
@@ -112,7 +110,7 @@ def checkpoint_views(draft: Draft, json_items: Mapping[str, Any]) -> dict[str, b
 _quoted = json.JSONEncoder().encode
 
 
-def _key_metadata(node: Any, above: str = "") -> list[str]:
+def _key_metadata(node: Node, above: str = "") -> list[str]:
     """For each entry, its keys as JSON. Built as text, since it is much of a small leaf's cost."""
     below = children(node)
     if below is None or not node:
@@ -133,11 +131,11 @@ def _value(kind: str) -> str:
 
 
 @functools.cache
-def _scalar_metadata(dtype: np.dtype[Any]) -> ArrayMetadata:
+def _scalar_metadata(dtype: DType) -> ArrayMetadata:
     return ArrayMetadata((), dtype.name, ())
 
 
-def _as_scalar(value: Any) -> np.ndarray[Any, Any] | None:
+def _as_scalar(value: Node) -> Array | None:
     if isinstance(value, bytes) or (type(value) is int and not -(2**63) <= value < 2**63):
         return None
     return np.asarray(value)

@@ -10,16 +10,16 @@ from typing import Any
 
 import numpy as np
 
-from ckptfs._chunks.decoding import Target
+from ckptfs._chunks.decoding import Destination
 from ckptfs._chunks.reader import ChunkReader, plan_jobs
+from ckptfs._chunks.stored import Extent, StoredTree
 from ckptfs._commit import names
-from ckptfs._formats.native.naming import orbax_name
 from ckptfs._formats.orbax import aggregate
 from ckptfs._formats.orbax.ocdbt.reader import read_extent, read_index
 from ckptfs._model import limits, tree
 from ckptfs._model.documents import expect, expect_count, parsing
 from ckptfs._model.grid import Shape
-from ckptfs._model.tree import ArrayLeaf, ArrayType, Extent, Path, Positions, StoredTree, describe
+from ckptfs._model.tree import ArrayLeaf, ArrayType, Layout, Path, Positions, describe, dotted
 from ckptfs._model.zarr_metadata import ZARR2_NAME, ZARR3_NAME, ArrayMetadata, checked, parse_zarr
 from ckptfs._storage.folder import Folder
 from ckptfs._storage.keys import is_key, join
@@ -103,8 +103,8 @@ class _Reader:
         self._key_impls = self._prng_key_impls()
         values.update(zip(wanted, map(self._array, wanted, found), strict=True))
 
-        layout = "ocdbt" if self._uses_ocdbt else "zarr"
-        stored = StoredTree(self._folder, None, self._locate, layout)
+        layout = Layout.OCDBT if self._uses_ocdbt else Layout.ZARR
+        stored = StoredTree(self._folder, None, self._find_chunk, layout)
         scalars = [ref for ref in wanted if ref.kind == "scalar"]
         values.update(
             zip(scalars, _read_scalars(stored, [values[r] for r in scalars]), strict=True)
@@ -112,7 +112,7 @@ class _Reader:
         root = tree.map_leaves(
             lambda leaf: values[leaf] if type(leaf) is _Reference else leaf, root
         )
-        return StoredTree(self._folder, root, self._locate, layout)
+        return StoredTree(self._folder, root, self._find_chunk, layout)
 
     def _flag(self, name: str, default: bool) -> bool:
         value = self._metadata.get(name)
@@ -137,7 +137,7 @@ class _Reader:
                 raise CorruptCheckpointError(f"{self._folder} declares too many chunks: {count:,}")
 
     def _from_aggregate(self, node: Any, path: Path) -> Any:
-        if len(orbax_name(path)) > limits.MAX_NAME_LENGTH:
+        if len(dotted(path)) > limits.MAX_NAME_LENGTH:
             raise ValueError(f"a name is longer than {limits.MAX_NAME_LENGTH} characters")
         if isinstance(node, dict):
             return {key: self._from_aggregate(child, (*path, key)) for key, child in node.items()}
@@ -148,7 +148,7 @@ class _Reader:
             metadata = checked(
                 ArrayMetadata(node.shape, node.dtype.name, chunks, checksummed=False)
             )
-            leaf = ArrayLeaf(path, ArrayType(metadata), orbax_name(path))
+            leaf = ArrayLeaf(path, ArrayType(metadata), dotted(path))
             self._aggregated[leaf] = Extent(names.AGGREGATE, 0, node.nbytes, None, node.tobytes())
             return leaf
         name = aggregate.placeholder_name(node)
@@ -196,7 +196,7 @@ class _Reader:
                 f"{self._folder}: leaf {describe(path)} has the type {kind!r}, which only its own "
                 "Orbax handler can read"
             )
-        return _Reference(path, orbax_name(path), kind)
+        return _Reference(path, dotted(path), kind)
 
     @functools.cached_property
     def _aggregate(self) -> Any:
@@ -226,7 +226,7 @@ class _Reader:
             raise CorruptCheckpointError(f"{self._folder}: {key!r} leads outside the checkpoint")
         return Extent(key)
 
-    def _locate(self, leaf: ArrayLeaf, position: Shape) -> Extent | None:
+    def _find_chunk(self, leaf: ArrayLeaf, position: Shape) -> Extent | None:
         if leaf in self._aggregated:
             return self._aggregated[leaf]
         return self._find(self._key(leaf.name, leaf.type.metadata.chunk_key(position)))
@@ -287,10 +287,10 @@ def _read_scalars(stored: StoredTree, leaves: list[ArrayLeaf]) -> list[Any]:
             raise CorruptCheckpointError(
                 f"{stored.folder}: leaf {describe(leaf.path)} is no scalar"
             )
-    targets = [Target((), np.empty((), leaf.type.metadata.dtype)) for leaf in leaves]
-    pairs = zip(leaves, targets, strict=True)
+    destinations = [Destination((), np.empty((), leaf.type.metadata.dtype)) for leaf in leaves]
+    pairs = zip(leaves, destinations, strict=True)
     ChunkReader(stored.folder).run(job for leaf, t in pairs for job in plan_jobs(stored, leaf, [t]))
-    return [target.out.item() for target in targets]
+    return [destination.out.item() for destination in destinations]
 
 
 def _with_lists(node: Any) -> Any:

@@ -4,11 +4,11 @@ import itertools
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
+from ckptfs._chunks.stored import Extent
 from ckptfs._commit.names import MANIFEST
 from ckptfs._formats.orbax.ocdbt.wire import MANIFEST_MAGIC, NODE_MAGIC, Cursor
 from ckptfs._model.documents import parsing
 from ckptfs._model.limits import INDEX_BYTES_PER_LEAF, Allowance
-from ckptfs._model.tree import Extent
 from ckptfs._storage.folder import Folder
 from ckptfs._storage.keys import is_key
 from ckptfs.errors import CorruptCheckpointError, NotFoundError, OutOfRangeError

@@ -1,0 +1,32 @@
+"""`verify`."""
+
+from ckptfs._chunks.reader import DEFAULT_MEMORY_BUDGET, check_budget
+from ckptfs._formats.detect import find
+from ckptfs._model.report import Problem, Report
+from ckptfs._progress import Progress, check_progress
+from ckptfs._reading.verify import verify_selection
+from ckptfs._storage.folder import Folder
+from ckptfs._storage.location import Where, located
+from ckptfs.errors import CorruptCheckpointError
+
+
+def verify(
+    where: Where,
+    *,
+    allow_unmarked: bool = False,
+    memory_budget: int = DEFAULT_MEMORY_BUDGET,
+    progress: Progress = None,
+) -> Report:
+    """Checks every checksum of a checkpoint, all its items included.
+
+    Damage goes in the report. Anything else that would stop `load`, such as a missing or
+    unfinished checkpoint, is raised.
+    """
+    check_budget(memory_budget)
+    check_progress(progress)
+    with located(where) as location:
+        try:
+            found = find(Folder(location), allow_unmarked)
+        except CorruptCheckpointError as error:
+            return Report([Problem(str(error))])
+        return verify_selection(found, memory_budget, progress)

@@ -1,0 +1,146 @@
+"""Opening a checkpoint that ckptfs wrote: the marker leads to the record, which names all else."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import json
+from collections.abc import Collection, Iterator, Sequence
+from typing import TYPE_CHECKING
+
+from ckptfs._commit import names
+from ckptfs._commit.record import Pointer, Record, digest
+from ckptfs._commit.status import State, Status, owning_step, unfinished
+from ckptfs._formats import base
+from ckptfs._formats.base import Item, Kind, Place, Selection, Summary
+from ckptfs._model.documents import JsonValue, expect_shallow, parsing
+from ckptfs._model.report import Problem, Report
+from ckptfs._storage.folder import Folder
+from ckptfs._storage.keys import join
+from ckptfs.errors import (
+    CkptfsError,
+    CorruptCheckpointError,
+    IncompleteCheckpointError,
+    NotFoundError,
+)
+
+if TYPE_CHECKING:
+    from ckptfs._chunks.stored import StoredTree
+    from ckptfs._model.zarr_metadata import ArrayMetadata
+
+
+class NativeFormat(base.Format):
+    def open(self, place: Place) -> Selection | None:
+        folder, status = place.folder, place.status
+        if not status.pointer or status.pointer.is_item:
+            if names.is_temporary(folder.parent.name) and status.state is not State.ABSENT:
+                raise unfinished(folder.parent)
+            # An item's own marker is only a view, so its step has the last word.
+            if (step := owning_step(folder)) and step.pointer:
+                return Selection(_Source(folder.parent, step, step.pointer), folder.name)
+        if status.error:
+            raise status.error
+        if status.state is State.UNFINISHED:
+            raise unfinished(folder)
+        return Selection(_Source(folder, status, status.pointer)) if status.pointer else None
+
+    def summarize(self, place: Place) -> Summary | None:
+        if not place.status.pointer:
+            return None
+        record = Record(place.folder, place.status.pointer)
+        marker_bytes = len(place.status.marker or b"")
+        return Summary(
+            record.time,
+            record.info.get("metrics"),
+            lambda: marker_bytes + sum(record.family_sizes().values()),
+        )
+
+
+class _Source(base.Source):
+    def __init__(self, folder: Folder, status: Status, pointer: Pointer) -> None:
+        self.folder, self.status, self._pointer = folder, status, pointer
+        with self.unchanged():
+            self._record = record = Record(folder, pointer, with_body=True)
+        self.metadata, self.time = record.info.get("metadata"), record.time
+        self.kinds = {None: Kind.TREE}
+        if "json_items" in record.info:
+            with parsing(record.path):
+                listed = map(base.expect_item_name, record.info["json_items"])
+                self.kinds = {
+                    **dict.fromkeys(record.items, Kind.TREE),
+                    **dict.fromkeys(listed, Kind.JSON),
+                }
+
+    @property
+    def metrics(self) -> JsonValue:
+        return self._record.info.get("metrics")
+
+    def read(self, item: Item) -> StoredTree:
+        from ckptfs._chunks.stored import StoredTree
+        from ckptfs._formats.native.body import read_tree
+
+        record = self._record
+        with self.unchanged():
+            if item is None:
+                return read_tree(record)
+            if item in record.items:
+                return read_tree(Record(self.folder / item, record.items[item], with_body=True))
+            with parsing(record.path):
+                return StoredTree(self.folder / item, expect_shallow(json.loads(record.body)[item]))
+
+    def refuse_changed(self, damage: CorruptCheckpointError | None = None) -> None:
+        super().refuse_changed(damage)
+        if damage and isinstance(damage.__cause__, NotFoundError) and self._was_put_back():
+            raise IncompleteCheckpointError(
+                f"{self.folder} was moved for a moment while it was being read; open it again"
+            ) from damage
+
+    def _was_put_back(self) -> bool:
+        """A deletion that renames a checkpoint away, and then finds it locked, renames it back."""
+        if self.folder.can_be_renamed():
+            with contextlib.suppress(CkptfsError):
+                files = Record(self.folder, self._pointer).family_sizes()
+                return files.keys() <= self.folder.entries().keys()
+        return False
+
+    def check(self, items: Collection[Item], arrays: Sequence[ArrayMetadata]) -> Report:
+        """Checks what loading does not read: sizes, the index, and the files for Orbax."""
+        problems = []
+        if self.status.marker != self._pointer.encode():
+            message = f"{self.folder / names.MARKER} was edited, though it still says the same"
+            problems.append(Problem(message, names.MARKER))
+        problems += _check_record("", self._record)
+        for item, pointer in self._record.items.items():
+            try:
+                if item in items:
+                    problems += _check_record(item, Record(self.folder / item, pointer))
+            except CorruptCheckpointError as error:
+                problems.append(Problem(str(error), join(item, pointer.record_name)))
+        checked = f"the checksums of the record, of all files and of {len(arrays)} arrays"
+        return Report(problems, [checked])
+
+
+def _check_record(item: str, record: Record) -> Iterator[Problem]:
+    try:
+        record.check_views()
+    except CorruptCheckpointError as error:
+        yield Problem(str(error), join(item, record.pointer.record_name))
+    sizes = record.sizes
+    faults = record.folder.map(functools.partial(_fault_of, record, sizes), sizes)
+    for name, fault in zip(sizes, faults, strict=True):
+        if fault:
+            advice = ". Only Orbax needs it, and ckptfs.cleanup restores it"
+            message = f"{record.folder / name} {fault}{advice if name in record.views else ''}"
+            yield Problem(message, join(item, name))
+
+
+def _fault_of(record: Record, sizes: dict[str, int], name: str) -> str | None:
+    hashed = record.views.get(name) or record.blobs.get(name)
+    try:
+        if (size := record.folder.size(name)) != sizes[name]:
+            return f"has {size} bytes instead of {sizes[name]}"
+        if hashed and digest(record.folder.read(name)) != hashed[1]:
+            return "is damaged: its checksum is wrong"
+    except NotFoundError:
+        return "is missing"
+    return None

@@ -1,0 +1,17 @@
+"""Checks of the plain arguments that several calls take."""
+
+import datetime
+
+from ckptfs.errors import InvalidArgumentError
+
+
+def check_positive(name: str, value: object) -> None:
+    if value is not None and (not isinstance(value, int) or isinstance(value, bool) or value < 1):
+        raise InvalidArgumentError(f"{name} must be a positive int, not {value!r}")
+
+
+def to_seconds(name: str, duration: float | datetime.timedelta) -> float:
+    seconds = duration.total_seconds() if isinstance(duration, datetime.timedelta) else duration
+    if not (isinstance(seconds, int | float) and seconds >= 0):
+        raise InvalidArgumentError(f"{name} must be seconds or a timedelta, not {duration!r}")
+    return seconds

@@ -1,0 +1,41 @@
+"""What `verify` returns."""
+
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True)
+class Problem:
+    """One piece of damage. `file` is relative to the checkpoint; `leaf` is keys joined by `/`."""
+
+    message: str
+    file: str | None = None
+    leaf: str | None = None
+
+    def __str__(self) -> str:
+        return self.message
+
+
+@dataclass
+class Report:
+    """What `verify` found. `checked` and `unchecked` say in words how far that goes."""
+
+    problems: list[Problem] = field(default_factory=list)
+    checked: list[str] = field(default_factory=list)
+    unchecked: list[str] = field(default_factory=list)
+
+    @property
+    def ok(self) -> bool:
+        return not self.problems
+
+    def __bool__(self) -> bool:
+        return self.ok
+
+    def __str__(self) -> str:
+        return "\n".join(
+            [
+                "ok" if self.ok else "damaged",
+                *(f"problem: {problem}" for problem in self.problems),
+                *(f"checked: {line}" for line in self.checked),
+                *(f"not checked: {line}" for line in self.unchecked),
+            ]
+        )
