@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Iterator, Sequence
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import numpy as np
 
@@ -38,7 +38,7 @@ def cut(values: Array, edges: Edges) -> Array:
     return result
 
 
-def cut_mask(mask: Any, shape: Shape, edges: Edges) -> Array:
+def cut_mask(mask: object, shape: Shape, edges: Edges) -> Array:
     """Broadcasts a mask and cuts it likewise. The spare elements are False."""
     values = np.asarray(True if mask is None else mask, bool)
     try:

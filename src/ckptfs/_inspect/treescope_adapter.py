@@ -27,49 +27,46 @@ class StoredArrayAdapter(ndarray_adapters.NDArrayAdapter[Lazy]):  # type: ignore
     def __init__(self, page: Page) -> None:
         self._page = page
 
-    def get_axis_info_for_array_data(self, lazy: Lazy) -> tuple[Any, ...]:
-        return tuple(
-            ndarray_adapters.PositionalAxisInfo(*axis) for axis in enumerate(ref_of(lazy).shape)
-        )
+    def get_axis_info_for_array_data(self, array: Lazy) -> tuple[object, ...]:
+        axes = enumerate(ref_of(array).shape)
+        return tuple(ndarray_adapters.PositionalAxisInfo(*axis) for axis in axes)
 
     def get_array_data_with_truncation(
-        self, lazy: Lazy, mask: Any, edge_items_per_axis: Edges
+        self, array: Lazy, mask: object, edge_items_per_axis: Edges
     ) -> tuple[Array, Array]:
-        array, kept = ref_of(lazy), tuple(edge_items_per_axis)
-        valid = edges.cut_mask(mask, array.shape, kept)
-        sample = self._page.peek(array)
+        ref, kept = ref_of(array), tuple(edge_items_per_axis)
+        valid = edges.cut_mask(mask, ref.shape, kept)
+        sample = self._page.peek(ref)
         if isinstance(sample, Sample) and sample.is_whole:
             return edges.cut(sample.values, kept), valid
         if isinstance(sample, Sample) and sample.edges == kept:
             return sample.values, valid
-        return edges.read_edges([(array, kept)])[0], valid
+        return edges.read_edges([(ref, kept)])[0], valid
 
-    def get_array_summary(self, lazy: Lazy, fast: bool) -> str:
-        array = ref_of(lazy)
-        return _summary(array, None if fast else self._page.sample(array))
+    def get_array_summary(self, array: Lazy, fast: bool) -> str:
+        return _summary(ref_of(array), None if fast else self._page.sample(ref_of(array)))
 
-    def get_numpy_dtype(self, lazy: Lazy) -> DType:
-        return ref_of(lazy).dtype
+    def get_numpy_dtype(self, array: Lazy) -> DType:
+        return ref_of(array).dtype
 
-    def get_sharding_info_for_array_data(self, lazy: Lazy) -> Any:
-        array = ref_of(lazy)
-        if (sharding := saved_sharding(array)) is None:
+    def get_sharding_info_for_array_data(self, array: Lazy) -> object:
+        if (sharding := saved_sharding(ref_of(array))) is None:
             return None
-        shards = sharding.shards(array.shape)
+        shape = ref_of(array).shape
+        shards = sharding.shards(shape)
         # Treescope puts this in the page unescaped, so it is never the stored text.
         platform = re.search("CPU|TPU|GPU|CUDA|ROCM", (sharding.device or "").upper())
         if number := re.search(r"[:_]([0-9]{1,9})\b", sharding.device or ""):
             shards = {int(number[1]): shards[0]}
         return ndarray_adapters.ShardingInfo(
-            shard_shape=sharding.shard_shape(array.shape),
+            shard_shape=sharding.shard_shape(shape),
             device_index_to_shard_slices=dict(shards),
             device_type=platform[0] if platform else "saved",
-            fully_replicated=sharding.shard_shape(array.shape) == array.shape,
+            fully_replicated=sharding.shard_shape(shape) == shape,
         )
 
-    def should_autovisualize(self, lazy: Lazy) -> bool:
-        array = ref_of(lazy)
-        return array.size > 0 and isinstance(self._page.sample(array), Sample)
+    def should_autovisualize(self, array: Lazy) -> bool:
+        return ref_of(array).size > 0 and isinstance(self._page.sample(ref_of(array)), Sample)
 
 
 def current_adapter() -> StoredArrayAdapter:

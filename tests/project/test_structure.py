@@ -1,0 +1,96 @@
+"""Rules of the core's structure that the import linter cannot state."""
+
+import ast
+import graphlib
+import pickle
+
+import grimp
+import numpy as np
+import pytest
+
+import ckptfs
+from ckptfs._chunks.stored import Extent, StoredTree
+from ckptfs._formats import base, detect
+from ckptfs._model.tree import ArrayLeaf, ArrayType
+from ckptfs._model.zarr_metadata import ArrayMetadata
+from tests.support.processes import REPOSITORY
+
+
+def test_no_files_above_the_storage_layer_form_a_circle():
+    graph = grimp.build_graph("ckptfs", cache_dir=None)
+    # The package's own file names everything public, and imports it only when it is asked for.
+    modules = {m for m in graph.modules if m != "ckptfs" and not m.startswith("ckptfs._storage")}
+    imports = {m: graph.find_modules_directly_imported_by(m) & modules for m in modules}
+    assert len(list(graphlib.TopologicalSorter(imports).static_order())) > 80
+
+
+def _private_names_used_and_defined(path):
+    used, defined = set(), set()
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.FunctionDef):
+            defined.add(node.name)
+        elif isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
+            defined.add(node.id)
+        elif isinstance(node, ast.Attribute):
+            is_own = isinstance(node.value, ast.Name) and node.value.id in ("self", "cls")
+            (defined if is_own else used).add(node.attr)
+    return {name for name in used if name[0] == "_" and name[1] != "_"}, defined
+
+
+def test_no_module_reads_the_private_attributes_of_another():
+    paths = (REPOSITORY / "src").rglob("*.py")
+    found = {path: _private_names_used_and_defined(path) for path in paths}
+    ours = set().union(*(defined for _, defined in found.values()))
+    intruders = {path.name: (used - defined) & ours for path, (used, defined) in found.items()}
+    assert {name: names for name, names in intruders.items() if names} == {}
+
+
+class _RawSource(base.Source):
+    def __init__(self, place):
+        self.folder, self.status, self.kinds = place.folder, place.status, {None: base.Kind.TREE}
+
+    def read(self, item):
+        size = self.folder.parent.size(self.folder.name)
+        metadata = ArrayMetadata((size,), "uint8", (size,), checksummed=False)
+        root = {"bytes": ArrayLeaf(("bytes",), ArrayType(metadata), "bytes")}
+        return StoredTree(self.folder.parent, root, lambda *_: Extent(self.folder.name, 0, size))
+
+    def check(self, items, arrays):
+        return ckptfs.Report(unchecked=["everything"])
+
+
+class RawFormat(base.Format):
+    def open(self, place):
+        return base.Selection(_RawSource(place)) if place.folder.name.endswith(".raw") else None
+
+
+def test_a_format_of_one_file_needs_one_module_and_one_line(tmp_path, monkeypatch):
+    monkeypatch.setattr(detect, "FORMATS", [*detect.FORMATS, f"{__name__}:RawFormat"])
+    (path := tmp_path / "a.raw").write_bytes(b"\1\2\3")
+    assert ckptfs.load(path, {"bytes": np.zeros(3)}, cast=True)["bytes"].tolist() == [1, 2, 3]
+    assert ckptfs.open(path).tree["bytes"][1:].tolist() == [2, 3]
+    assert ckptfs.verify(path).unchecked == ["everything"]
+    ckptfs.copy(path, tmp_path / "copy")
+    assert ckptfs.load(tmp_path / "copy")["bytes"].tolist() == [1, 2, 3]
+
+
+@pytest.mark.parametrize(
+    ("module", "name"),
+    [
+        ("storage.base", "Capabilities"),
+        ("storage.url", "Url"),
+        ("checkpoint.verify", "Report"),
+        ("manager.retention", "Best"),
+    ],
+)
+def test_pickles_find_the_classes_that_moved(module, name):
+    assert pickle.loads(f"cckptfs.{module}\n{name}\n.".encode()) is getattr(ckptfs, name)
+
+
+def test_a_hint_is_data_and_survives_pickling(tmp_path):
+    ckptfs.save(tmp_path / "overwrite=True", 1)
+    with pytest.raises(ckptfs.AlreadyExistsError) as caught:
+        ckptfs.save(tmp_path / "overwrite=True", 2)
+    error, fact = pickle.loads(pickle.dumps(caught.value)), "True already holds a checkpoint;"
+    assert str(error).endswith(f"{fact} pass overwrite=True")
+    assert error.worded(error.hint.command).endswith(f"overwrite={fact} pass --overwrite")
