@@ -8,16 +8,16 @@ from ckptfs_conformance.check import LEVELS, Check
 
 _MODULES = (
     "capabilities", "reads", "writes", "listings", "deletes", "keys", "creates", "renames",
-    "threads", "sharing", "swaps", "errors", "model", "checkpoints", "crashes", "processes",
+    "threads", "sharing", "swaps", "sizes", "urls", "errors", "model", "endurance",
+    "checkpoints", "crashes", "processes",
 )  # fmt: skip
 
 
 @functools.cache
 def all_checks() -> tuple[Check, ...]:
     modules = [importlib.import_module(f"ckptfs_conformance.checks.{name}") for name in _MODULES]
-    return tuple(
-        value for module in modules for value in vars(module).values() if isinstance(value, Check)
-    )
+    checks = [v for module in modules for v in vars(module).values() if isinstance(v, Check)]
+    return tuple(sorted(checks, key=lambda check: LEVELS.index(check.level)))
 
 
 def select(level: str = LEVELS[-1], pattern: str = "") -> list[Check]:
@@ -25,8 +25,8 @@ def select(level: str = LEVELS[-1], pattern: str = "") -> list[Check]:
     if level not in LEVELS:
         raise ValueError(f"level must be one of {', '.join(LEVELS)}, not {level!r}")
     levels = LEVELS[: LEVELS.index(level) + 1]
-    return [
-        check
-        for check in all_checks()
-        if check.level in levels and fnmatch.fnmatchcase(check.name, f"*{pattern}*")
-    ]
+    return [check for check in all_checks() if check.level in levels and matches(check, pattern)]
+
+
+def matches(check: Check, pattern: str) -> bool:
+    return fnmatch.fnmatchcase(check.name, f"*{pattern}*")

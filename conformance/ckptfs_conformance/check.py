@@ -1,5 +1,6 @@
 """What a check is."""
 
+import enum
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import TypeAlias
@@ -14,6 +15,17 @@ Body: TypeAlias = Callable[[Sandbox], str | None]
 Given: TypeAlias = Callable[[], Mapping[str, bytes]]
 
 
+class Risk(enum.Enum):
+    """What a failure of a check means for checkpoints."""
+
+    CHECKPOINTS = enum.auto()
+    """They can be lost, damaged, misread or impossible to save."""
+    IF_SILENT = enum.auto()
+    """The same, unless the backend only raised the wrong error for an unusual name."""
+    CONTRACT = enum.auto()
+    """ckptfs's own saves and loads do not depend on the rule."""
+
+
 @dataclass(frozen=True)
 class Check:
     name: str
@@ -24,6 +36,8 @@ class Check:
     needs: tuple[str, ...]
     given: Given | None
     body: Body
+    risk: Risk
+    quick: bool
 
 
 def check(
@@ -36,12 +50,17 @@ def check(
     needs: tuple[str, ...] = (),
     given: Given | None = None,
     writes: bool | None = None,
+    risk: Risk = Risk.CHECKPOINTS,
+    quick: bool = True,
 ) -> Callable[[Body], Check]:
     """Makes a function a check. `needs` names capabilities, without which it is skipped.
 
     A check with `given` objects finds them in its sandbox and by default only reads, so that it
-    also runs on a `read_only` backend, against the prepared sample.
+    also runs on a `read_only` backend, against the prepared sample. A quick run leaves out
+    the level "crash", and the checks that are not `quick`.
     """
     if given is None if writes is None else writes:
         needs = ("writable", *needs)
-    return lambda body: Check(name, level, rule, harm, fix, needs, given, body)
+    return lambda body: Check(
+        name, level, rule, harm, fix, needs, given, body, risk, quick and level != "crash"
+    )

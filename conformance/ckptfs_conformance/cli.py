@@ -2,42 +2,47 @@
 
 import argparse
 import importlib
-import json
 import os
 import pkgutil
 import sys
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from rich.console import Console
 
 import ckptfs
-from ckptfs_conformance import report
-from ckptfs_conformance.catalog import select
+from ckptfs_conformance.catalog import all_checks, matches, select
 from ckptfs_conformance.check import LEVELS, Check
-from ckptfs_conformance.preflight import reachable
-from ckptfs_conformance.runner import Result, run_check
+from ckptfs_conformance.effort import NORMAL, QUICK, THOROUGH, Effort
+from ckptfs_conformance.report import Report
 from ckptfs_conformance.sample import prepare
+from ckptfs_conformance.session import run_all, run_quickly
 from ckptfs_conformance.target import DEFAULT_TIMEOUT, Target
 from ckptfs_conformance.verdicts import CannotRun
 from ckptfs_conformance.watchdog import Hang, Watchdog
 
-_CONFORMS, _DOES_NOT_CONFORM, _COULD_NOT_RUN = 0, 1, 2
+_NO_FAILURE, _DOES_NOT_CONFORM, _COULD_NOT_RUN = 0, 1, 2
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    arguments = _parser().parse_args(argv)
+    parser = _parser()
+    arguments = parser.parse_args(argv)
+    if arguments.volume and not arguments.thorough:
+        parser.error("--volume needs --thorough")
     hung = False
     try:
         _import_modules(arguments)
         if arguments.prepare:
             prepare(arguments.url)
             print("The sample is written. Now check the read-only URL that serves this place.")
-            return _CONFORMS
-        results = _check(arguments)
-        hung = any(result.hung for result in results)
-        code = _CONFORMS if report.conforms(results) else _DOES_NOT_CONFORM
-    except (Exception, KeyboardInterrupt) as error:
+            return _NO_FAILURE
+        report = _check(arguments)
+        hung, code = report.hung, _DOES_NOT_CONFORM if report.failures else _NO_FAILURE
+    except KeyboardInterrupt:
+        print("The suite was interrupted.", file=sys.stderr)
+        hung, code = True, _COULD_NOT_RUN
+    except Exception as error:
         hung = isinstance(error, Hang)
         expected = isinstance(error, CannotRun | Hang | ckptfs.CkptfsError)
         kind = "" if expected else f"{type(error).__name__}: "
@@ -55,15 +60,27 @@ def _parser() -> argparse.ArgumentParser:
         prog="ckptfs-conformance",
         description="Checks that a storage backend keeps checkpoints safe. Works in fresh random "
         "prefixes below URL, and removes them.",
-        epilog="Exit status: 0 if the backend conforms, 1 if not, 2 if the suite could not run.",
+        epilog="Exit status: 0 if no check failed, 1 if one did, 2 if the suite could not run "
+        "to its end.",
     )
     add = parser.add_argument
     add("url", metavar="URL", help="the place to work in")
     add("--level", choices=LEVELS, default=LEVELS[-1], help="the last level to run (default: all)")
     add("-k", dest="pattern", default="", help="run only checks whose name contains PATTERN")
-    add("--json", type=Path, metavar="FILE", help="also write the results to FILE")
+    add("--skip", action="append", default=[], metavar="PATTERN",
+        help="leave out checks whose name contains PATTERN; may be repeated")  # fmt: skip
+    effort = parser.add_mutually_exclusive_group().add_argument
+    effort("--quick", action="store_true", help="a partial run that ends within a minute")
+    effort("--thorough", action="store_true", help="add a long idle and a large volume")
+    add("--idle", type=_positive, metavar="SECONDS",
+        help=f"how long to idle (with --thorough: {THOROUGH.idle_seconds:g})")  # fmt: skip
+    add("--volume", type=_positive, metavar="GIB",
+        help=f"what --thorough stores at once ({THOROUGH.volume / 2**30:g})")  # fmt: skip
+    add("--denied-url", metavar="URL", help="a place where the service denies every call")
+    add("--missing-url", metavar="URL", help="a place in a bucket or database that does not exist")
+    add("--json", type=Path, metavar="FILE", help="also write the results to FILE, as they come")
     add("--timeout", type=_positive, default=DEFAULT_TIMEOUT, metavar="SECONDS",
-        help="give up after this long without an answer (default: %(default)g)")  # fmt: skip
+        help="give up after this long without progress (default: %(default)g)")  # fmt: skip
     add("--seed", type=int, default=0, help="seed of the random operations (default: 0)")
     add("--listing-objects", type=lambda text: int(_positive(text)), metavar="N",
         help="length of the longest listing (default: by the backend's speed)")  # fmt: skip
@@ -87,42 +104,63 @@ def _import_modules(arguments: argparse.Namespace) -> None:
         importlib.import_module(module)
 
 
-def _check(arguments: argparse.Namespace) -> list[Result]:
-    checks = select(arguments.level, arguments.pattern)
-    if not checks:
-        raise CannotRun(f"no check up to level {arguments.level} matches {arguments.pattern!r}")
-    if arguments.json:
-        # Fails early on a bad path, and leaves no earlier verdict standing if this run cannot end.
-        arguments.json.write_text('{"conforms": null}\n')
+def _effort(arguments: argparse.Namespace) -> Effort:
+    effort = QUICK if arguments.quick else THOROUGH if arguments.thorough else NORMAL
+    return replace(
+        effort,
+        idle_seconds=arguments.idle or effort.idle_seconds,
+        volume=int(arguments.volume * 2**30) if arguments.volume else effort.volume,
+    )
+
+
+def _left_out(arguments: argparse.Namespace, checks: Sequence[Check]) -> dict[str, str]:
+    reasons = {c.name: "left out by --quick" for c in checks if arguments.quick and not c.quick}
+    for pattern in (part.strip() for patterns in arguments.skip for part in patterns.split(",")):
+        if not (pattern and any(matches(check, pattern) for check in all_checks())):
+            raise CannotRun(f"no check matches --skip {pattern!r}")
+        reasons |= {c.name: "left out by --skip" for c in checks if matches(c, pattern)}
+    return reasons
+
+
+def _omissions(arguments: argparse.Namespace) -> list[str]:
+    given = {
+        "--quick": arguments.quick,
+        "--skip": arguments.skip,
+        "-k": arguments.pattern,
+        "--level": arguments.level != LEVELS[-1],
+    }
+    return [option for option, value in given.items() if value]
+
+
+def _target(arguments: argparse.Namespace) -> Target:
     hook = pkgutil.resolve_name(arguments.fault_hook) if arguments.fault_hook else None
-    location = Watchdog(arguments.timeout).run(lambda: ckptfs.locate(arguments.url))
-    target = Target(
-        location,
+    return Target(
+        Watchdog(arguments.timeout).run(lambda: ckptfs.locate(arguments.url)),
         timeout=arguments.timeout,
         seed=arguments.seed,
         listing_objects=arguments.listing_objects,
         fault_hook=hook,
         modules=tuple(arguments.modules),
+        effort=_effort(arguments),
+        typed_url=arguments.url,
+        failing_urls={"denied": arguments.denied_url, "missing_bucket": arguments.missing_url},
     )
+
+
+def _check(arguments: argparse.Namespace) -> Report:
+    checks = select(arguments.level, arguments.pattern)
     console = Console(highlight=False, width=None if sys.stdout.isatty() else 120)
-    results = _run_all(target, checks, console)
-    report.print_report(console, results, str(location))
-    if arguments.json:
-        document = {"url": location.url, "level": arguments.level, **report.as_json(results)}
-        arguments.json.write_text(json.dumps(document, indent=2) + "\n")
-    if not any(result.hung for result in results):
-        Watchdog(arguments.timeout).run(location.storage.close)
-    return results
-
-
-def _run_all(target: Target, checks: Sequence[Check], console: Console) -> list[Result]:
-    first = run_check(target, reachable)
-    results = [first] if first.hung else []
-    for number, check in enumerate(checks, 1):
-        if any(result.hung for result in results):
-            # The stuck call may hold a lock, so that every later check would time out too.
-            results.append(Result(check, "skipped", "the backend hung in an earlier check"))
-        else:
-            results.append(run_check(target, check))
-            report.print_progress(console, results[-1], number, len(checks))
-    return results
+    report = Report(console, checks, _omissions(arguments), arguments.json)
+    left_out = _left_out(arguments, checks)
+    if len(left_out) == len(checks):
+        raise CannotRun(f"no check is left by {' and '.join(_omissions(arguments))}")
+    target, finished = _target(arguments), False
+    report.heading = {"url": target.location.url, "level": arguments.level}
+    try:
+        (run_quickly if arguments.quick else run_all)(target, checks, left_out, report)
+        finished = True
+    finally:
+        report.close(str(target.location), finished=finished)
+    if not report.hung:
+        Watchdog(arguments.timeout).run(target.location.storage.close)
+    return report

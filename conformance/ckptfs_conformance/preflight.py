@@ -5,6 +5,7 @@ import contextlib
 from ckptfs import NotFoundError, PermissionDeniedError, StorageError, TransientError
 from ckptfs_conformance import sample
 from ckptfs_conformance.check import check
+from ckptfs_conformance.payloads import KIB, MIB
 from ckptfs_conformance.sandbox import Sandbox
 from ckptfs_conformance.verdicts import CannotRun, Raised, Skip
 
@@ -23,6 +24,7 @@ def reachable(box: Sandbox) -> None:
             _require_sample(box)
         else:
             box.write("probe", b"probe")
+            _learn_pace(box)
     except Raised as raised:
         blames_place = type(raised.error) is StorageError or isinstance(
             raised.error, PermissionDeniedError | TransientError
@@ -30,6 +32,14 @@ def reachable(box: Sandbox) -> None:
         if blames_place and not _works_on_opening_thread(box):
             raise CannotRun(f"{box.target.location} cannot be used: {raised}") from raised.error
         raise
+
+
+def _learn_pace(box: Sandbox) -> None:
+    """So that the first large object of the run is given the time that it needs."""
+    with contextlib.suppress(Raised):
+        for size in 64 * KIB, MIB:
+            box.write("probe", box.noise(size))
+            box.read("probe")
 
 
 def _require_sample(box: Sandbox) -> None:

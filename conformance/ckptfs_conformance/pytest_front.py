@@ -9,12 +9,14 @@ import ckptfs
 from ckptfs import Location, Storage
 from ckptfs_conformance.catalog import select
 from ckptfs_conformance.check import Check
+from ckptfs_conformance.effort import NORMAL, THOROUGH
 from ckptfs_conformance.preflight import reachable
 from ckptfs_conformance.runner import run_check
 from ckptfs_conformance.target import DEFAULT_TIMEOUT, FaultHook, Target
+from ckptfs_conformance.watchdog import Pace
 
-# The suites whose backend has answered, and those whose backend has hung.
-_reached: set[type] = set()
+# The suites whose backend has answered, with its pace, and those whose backend has hung.
+_reached: dict[type, Pace] = {}
 _hung: set[type] = set()
 
 
@@ -37,11 +39,33 @@ class ConformanceSuite:
     """Seeds the random operations."""
     listing_objects: ClassVar[int | None] = None
     """The length of the longest listing. By default it depends on the backend's speed."""
+    thorough: ClassVar[bool] = False
+    """Adds the checks that need a long idle or a large volume, and makes the others try harder."""
 
     @pytest.fixture
     def fault_hook(self) -> FaultHook | None:
         """Override to give a function `hook(storage, kind)` that makes the service fail."""
         return None
+
+    @pytest.fixture
+    def denied_url(self) -> str | Location | None:
+        """Override to give a place where the service denies every call."""
+        return None
+
+    @pytest.fixture
+    def missing_url(self) -> str | Location | None:
+        """Override to give a place in a bucket or database that does not exist."""
+        return None
+
+    @pytest.fixture(autouse=True)
+    def _note_failing_urls(self, request: pytest.FixtureRequest) -> None:
+        # Only the checks that use these places pay for setting them up.
+        self._failing_urls: dict[str, str | Location | None] = {}
+        if "conformance_check" in request.fixturenames:
+            name = request.getfixturevalue("conformance_check").name
+            for kind, fixture in ("denied", "denied_url"), ("missing_bucket", "missing_url"):
+                if name == f"errors.{kind}":
+                    self._failing_urls[kind] = request.getfixturevalue(fixture)
 
     def pytest_generate_tests(self, metafunc: pytest.Metafunc) -> None:
         if "conformance_check" in metafunc.fixturenames:
@@ -57,11 +81,21 @@ class ConformanceSuite:
         if suite in _hung:
             pytest.skip("the backend hung in an earlier check")
         location = ckptfs.locate(storage)
-        target = Target(location, self.timeout, self.seed, self.listing_objects, fault_hook)
+        target = Target(
+            location,
+            timeout=self.timeout,
+            seed=self.seed,
+            listing_objects=self.listing_objects,
+            fault_hook=fault_hook,
+            effort=THOROUGH if self.thorough else NORMAL,
+            typed_url=storage if isinstance(storage, str) else None,
+            failing_urls=self._failing_urls,
+            pace=_reached.get(suite, Pace()),
+        )
         try:
             result = None if suite in _reached else run_check(target, reachable)
             if result is None or not result.hung:
-                _reached.add(suite)
+                _reached[suite] = target.pace
                 result = run_check(target, conformance_check)
             if result.hung:
                 _hung.add(suite)

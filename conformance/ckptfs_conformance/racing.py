@@ -18,8 +18,6 @@ A = TypeVar("A")
 B = TypeVar("B")
 
 # Rounds at the backend's own lines get the longer allowance; the finer points get what is left.
-_FEWEST_ROUNDS = 16
-_OWN_LINE_SECONDS = 5.0
 _FINER_SECONDS = 0.3
 _MOST_ROUNDS = 200
 
@@ -46,6 +44,40 @@ def overlap(
         for task in tasks:
             task.wait()
     return result, tasks[0].result() if tasks else second()
+
+
+def points_of(box: Sandbox, call: Callable[[], object]) -> list[Point]:
+    points: list[Point] = []
+    traced(box.storage, call, points.append)
+    return points
+
+
+def interleave(
+    box: Sandbox,
+    first: Callable[[], object],
+    second: Callable[[], object],
+    is_stop: Callable[[Point], bool],
+    usual_seconds: float,
+) -> None:
+    """Runs `first` once, and `second` at each of its stops, for calls too dear to repeat.
+
+    `usual_seconds` is how long `second` takes. While one run of it is blocked, stops are passed.
+    """
+    tasks: list[Task[object]] = []
+    seconds = min(0.05 + 3 * usual_seconds, box.target.timeout / 4)
+
+    def at_point(point: Point) -> None:
+        if is_stop(point) and (not tasks or tasks[-1].wait(0.001)):
+            tasks.append(Task(second))
+            tasks[-1].wait(seconds)
+
+    try:
+        traced(box.storage, first, at_point)
+    finally:
+        for task in tasks:
+            task.wait()
+    for task in tasks:
+        task.result()
 
 
 class Race:
@@ -82,8 +114,8 @@ def explore(box: Sandbox, scenario: Callable[[Race], None], folder: str = "race"
     points.sort(key=lambda point: point.kind)
     start = time.monotonic()
     for number, point in enumerate(points[:_MOST_ROUNDS], 1):
-        allowance = _OWN_LINE_SECONDS if point.kind == OWN_LINE else _FINER_SECONDS
-        if number > _FEWEST_ROUNDS and time.monotonic() - start > allowance:
+        allowance = box.effort.race_seconds if point.kind == OWN_LINE else _FINER_SECONDS
+        if number > box.effort.fewest_rounds and time.monotonic() - start > allowance:
             return
         with circumstance(f"the first call was held at {point} while the second ran"):
             scenario(Race(box, f"{folder}-{number}", point, rehearsal.seconds))

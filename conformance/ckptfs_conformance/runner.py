@@ -4,15 +4,16 @@ import contextlib
 import secrets
 import time
 import traceback
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Literal
 
 from ckptfs_conformance import sample
-from ckptfs_conformance.check import Check
+from ckptfs_conformance.check import Check, Risk
 from ckptfs_conformance.sandbox import Sandbox
 from ckptfs_conformance.target import Target
 from ckptfs_conformance.verdicts import CannotRun, Raised, Skip, Violation
-from ckptfs_conformance.watchdog import Hang, Watchdog
+from ckptfs_conformance.watchdog import OUT_OF_TIME, Hang, Watchdog
 
 _CLEAN_UP_AFTER_HANG_SECONDS = 10.0
 _HANG_FIX = (
@@ -32,6 +33,18 @@ class Result:
     hung: bool = False
     leftovers: str = ""
     """The place that could not be cleaned up."""
+    only_raised: bool = False
+    """The failure was an error from the backend, and not a wrong answer."""
+
+    @property
+    def at_risk(self) -> bool:
+        """Whether this is a failure that can cost checkpoints."""
+        harmless = {Risk.CONTRACT: not self.hung, Risk.IF_SILENT: self.only_raised}
+        return self.status == "failed" and not harmless.get(self.check.risk, False)
+
+    @property
+    def risk(self) -> str:
+        return "checkpoints are at risk" if self.at_risk else "only the contract is broken"
 
     @property
     def fix(self) -> str:
@@ -39,14 +52,19 @@ class Result:
 
     def explanation(self) -> dict[str, str]:
         lines = {"Rule": self.check.rule, "Seen": self.detail, "Harm": self.check.harm}
-        return {**lines, "Fix": self.fix} | ({"Left": self.leftovers} if self.leftovers else {})
+        lines |= {"Risk": f"{self.risk.capitalize()}.", "Fix": self.fix}
+        return lines | ({"Left": self.leftovers} if self.leftovers else {})
 
 
-def run_check(target: Target, check: Check) -> Result:
-    """Gives the verdict, or raises `CannotRun`."""
+def run_check(
+    target: Target, check: Check, on_failure: Callable[[Result], object] = lambda _: None
+) -> Result:
+    """Gives the verdict, or raises `CannotRun`. `on_failure` hears of one before the clean-up."""
     for need in check.needs:
         if reason := target.why_not(need):
             return Result(check, "skipped", reason)
+    if target.cutoff.has_passed:
+        return Result(check, "skipped", OUT_OF_TIME)
     start = time.monotonic()
     read_only = target.location.storage.capabilities.read_only
     if read_only and check.given:
@@ -60,6 +78,10 @@ def run_check(target: Target, check: Check) -> Result:
         if not read_only:
             _cleaned_up(box, Result(check, "failed", "interrupted", hung=True))
         raise
+    if box.watchdog.was_cut_off:  # Whatever the check made of that says nothing about the backend.
+        result = Result(check, "skipped", OUT_OF_TIME)
+    if result.status == "failed":
+        on_failure(result)
     if not read_only:
         result = _cleaned_up(box, result)
     return replace(result, seconds=time.monotonic() - start)
@@ -83,8 +105,9 @@ def _verdict(box: Sandbox, check: Check) -> Result:
         cause = (
             "".join(traceback.format_exception(violation.__cause__)) if violation.__cause__ else ""
         )
-        hung = isinstance(violation, Hang)
-        return Result(check, "failed", str(violation), traceback=cause, hung=hung)
+        result = Result(check, "failed", str(violation), traceback=cause)
+        hung, only_raised = isinstance(violation, Hang), isinstance(violation, Raised)
+        return replace(result, hung=hung, only_raised=only_raised)
     except (CannotRun, KeyboardInterrupt):
         raise
     except BaseException as error:

@@ -6,6 +6,7 @@ import copy
 import functools
 import itertools
 import pickle
+import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import TypeVar
 
@@ -13,13 +14,14 @@ from ckptfs import (
     AlreadyExistsError,
     Buffer,
     Entry,
+    Location,
     NotFoundError,
     Parts,
     Storage,
     UnsupportedError,
     retry,
 )
-from ckptfs_conformance.payloads import MakeParts, noise
+from ckptfs_conformance.payloads import MIB, MakeParts, Pattern, noise, slices
 from ckptfs_conformance.target import Target
 from ckptfs_conformance.verdicts import Raised, Skip, Violation, refusable, require, require_bytes
 from ckptfs_conformance.watchdog import Watchdog, together
@@ -38,7 +40,8 @@ class Sandbox:
         self.location = target.location / folder
         self.storage = self.location.storage
         self.capabilities = self.storage.capabilities
-        self.watchdog = Watchdog(target.timeout)
+        self.watchdog = Watchdog(target.timeout, target.pace, target.cutoff)
+        self.effort = target.effort
         self.given: dict[str, bytes] = {}
         self.written: set[str] = set()
         self.on_exit = contextlib.ExitStack()
@@ -49,6 +52,13 @@ class Sandbox:
         """The same prefix, seen through another storage."""
         other = copy.copy(self)
         other.storage = storage
+        return other
+
+    def at(self, location: Location) -> "Sandbox":
+        """Another place, which the caller must clean up."""
+        other = self.on(location.storage)
+        other.location, other.capabilities = location, location.storage.capabilities
+        other.written = set()
         return other
 
     def without_retries(self) -> "Sandbox":
@@ -67,11 +77,23 @@ class Sandbox:
             self.call("close()", storage.close)
 
     def key(self, name: str) -> str:
-        return f"{self.location.key}/{name}" if name else self.location.key
+        return "/".join(filter(None, (self.location.key, name)))
+
+    @property
+    def largest_object(self) -> int | None:
+        limits = self.capabilities.max_object_bytes, self.effort.largest_object
+        return min(filter(None, limits), default=None)
+
+    def _fitting(self, size: int) -> int:
+        self.watchdog.expect(size := min(size, self.largest_object or size))
+        return size
 
     def noise(self, size: int, seed: object = 0) -> bytes:
         """Repeatable random bytes: `size` of them, or as many as one object may hold."""
-        return noise(min(size, self.capabilities.max_object_bytes or size), seed)
+        return noise(self._fitting(size), seed)
+
+    def pattern(self, size: int, seed: object = 0) -> Pattern:
+        return Pattern(self._fitting(size), seed)
 
     def call(self, description: str, call: Callable[[], T]) -> T:
         try:
@@ -81,10 +103,10 @@ class Sandbox:
         except Exception as error:
             raise Raised(description, error) from error
 
-    def each(self, action: Callable[[T], object], items: Iterable[T]) -> None:
+    def each(self, action: Callable[[T], object], items: Iterable[T], most: int = 16) -> None:
         """Acts on every item, with as many threads as the core would use."""
         queue = list(items)
-        workers = max(1, min(self.capabilities.concurrency or 16, 16, len(queue)))
+        workers = max(1, min(self.capabilities.concurrency or most, most, len(queue)))
 
         def work(start: int) -> None:
             for item in queue[start::workers]:
@@ -92,10 +114,27 @@ class Sandbox:
 
         together(functools.partial(work, start) for start in range(workers))
 
-    def write(self, name: str, content: bytes | MakeParts, *, if_absent: bool = False) -> None:
+    def write(
+        self,
+        name: str,
+        content: bytes | MakeParts,
+        *,
+        if_absent: bool = False,
+        part_bytes: int = MIB,
+    ) -> None:
         def write() -> None:
-            parts = content() if callable(content) else Parts([content])
-            self.storage.write(self.key(name), parts, if_absent=if_absent)
+            if callable(content):
+                parts = content()
+            else:
+                is_small = len(content) <= part_bytes
+                parts = Parts(
+                    [content] if is_small else slices(content, [part_bytes]), len(content)
+                )
+            self.watchdog.expect(parts.nbytes or 0)
+            watched, start = Parts(self.watchdog.fed_by(parts), parts.nbytes), time.monotonic()
+            self.storage.write(self.key(name), watched, if_absent=if_absent)
+            if not callable(content):  # Other parts may have held the call up.
+                self.watchdog.pace.note(len(content), time.monotonic() - start)
 
         self.written.add(name)
         self.call(f"write({short(name)}{', if_absent=True' * if_absent})", write)
@@ -147,18 +186,20 @@ class Sandbox:
 
     def read_raw(self, name: str, offset: int = 0, length: int | None = None) -> Buffer:
         description = f"read({short(name)}, {offset}, {length})"
+        start = time.monotonic()
         data = self.call(description, lambda: self.storage.read(self.key(name), offset, length))
         require(
             isinstance(data, bytes | bytearray | memoryview),
             f"{description} returned a {type(data).__name__}, not bytes, bytearray or memoryview",
         )
+        self.watchdog.pace.note(len(data), time.monotonic() - start)
         return data
 
     def read(self, name: str, offset: int = 0, length: int | None = None) -> bytes:
         return bytes(self.read_raw(name, offset, length))
 
-    def find(self, name: str) -> bytes | None:
-        return _or_none(lambda: self.read(name))
+    def find(self, name: str, offset: int = 0, length: int | None = None) -> bytes | None:
+        return _or_none(lambda: self.read(name, offset, length))
 
     def read_into(self, name: str, buffers: Sequence[memoryview], offset: int = 0) -> None:
         self.call(
@@ -180,7 +221,7 @@ class Sandbox:
     def entries(self, prefix: str = "") -> list[Entry]:
         return self.call(
             f"list_objects({short(prefix)})",
-            lambda: bounded(self.storage.list_objects(self.key(prefix))),
+            lambda: bounded(self.watchdog.fed_by(self.storage.list_objects(self.key(prefix)))),
         )
 
     def sizes(self, prefix: str = "") -> dict[str, int]:

@@ -1,14 +1,16 @@
 """The backend under test, and the settings of a run."""
 
 import pickle
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TypeAlias
-from urllib.parse import parse_qs
+from urllib.parse import parse_qs, quote
 
 from ckptfs import Location, Storage
+from ckptfs_conformance.effort import NORMAL, Effort
 from ckptfs_conformance.verdicts import Skip
+from ckptfs_conformance.watchdog import Cutoff, Pace
 
 FaultHook: TypeAlias = Callable[[Storage, str], AbstractContextManager[object]]
 """`with hook(storage, kind):` makes the service fail: "denied", "timeout" or "missing_bucket"."""
@@ -25,6 +27,13 @@ class Target:
     fault_hook: FaultHook | None = None
     modules: tuple[str, ...] = ()
     """What a second process must import before it can open the URL."""
+    effort: Effort = NORMAL
+    typed_url: str | None = field(default=None, repr=False)
+    """What the user gave, which unlike `location.url` has its secrets."""
+    failing_urls: Mapping[str, str | Location | None] = field(default_factory=dict, repr=False)
+    """For "denied" and "missing_bucket", a place where every call fails in that way."""
+    pace: Pace = field(default_factory=Pace)
+    cutoff: Cutoff = field(default_factory=Cutoff)
 
     @property
     def commits_by_rename(self) -> bool:
@@ -41,11 +50,22 @@ class Target:
         except (pickle.PicklingError, TypeError, AttributeError) as error:
             raise Skip(f"the URL's keyword options cannot be pickled: {error}") from error
 
+    def url_below(self, path: str) -> str:
+        """The URL with more segments, as a user would write it."""
+        url = self.typed_url if "://" in (self.typed_url or "") else self.location.url
+        if url is None:
+            raise Skip("needs a URL")
+        if "a%20b" in ((self.location / "a b").url or ""):  # The core decodes this scheme's paths.
+            path = quote(path)
+        base, mark, query = url.partition("?")
+        slash = "" if base.endswith("/") and not base.endswith("://") else "/"
+        return f"{base}{slash}{path}{mark}{query}"
+
     def why_not(self, need: str) -> str | None:
         """Says why the target does not meet a check's need, or gives None if it does."""
         capabilities = self.location.storage.capabilities
         if need == "writable":
             return "the backend is read_only" if capabilities.read_only else None
-        if need == "fault_hook":
-            return None if self.fault_hook else "no fault hook was given"
+        if need == "thorough":
+            return None if self.effort.is_thorough else "needs --thorough"
         return None if getattr(capabilities, need) else f"the backend does not claim {need}"

@@ -1,6 +1,7 @@
 """Stopping a storage call at a chosen line of the backend's code."""
 
 import collections
+import functools
 import os
 import sys
 from collections.abc import Callable
@@ -28,23 +29,39 @@ class Point:
     instruction: int
     visit: int
 
+    @property
+    def is_own_line(self) -> bool:
+        return self.kind == OWN_LINE
+
     def __str__(self) -> str:
         return f"{os.path.basename(self.file)}:{self.line}"
 
 
+def is_backend_code(storage: Storage) -> Callable[[str], bool]:
+    """Tells by a module's name whether it is the backend's, and not a library that it uses."""
+    packages = {cls.__module__.partition(".")[0] for cls in type(storage).__mro__}
+
+    @functools.cache
+    def is_own(module: str) -> bool:
+        package = module.partition(".")[0]
+        if package in _NEVER_STOPPED or package in sys.stdlib_module_names:
+            return False
+        file = getattr(sys.modules.get(module), "__file__", None) or ""
+        return package in packages or "-packages" not in file
+
+    return is_own
+
+
 def traced(storage: Storage, call: Callable[[], T], at_point: Callable[[Point], object]) -> T:
     """Runs `call`, and `at_point` at each point that this thread passes on the way."""
-    packages = {cls.__module__.partition(".")[0] for cls in type(storage).__mro__}
+    is_own_module = is_backend_code(storage)
     visits: collections.Counter[tuple[int, str, int, int]] = collections.Counter()
 
     def package_of(frame: FrameType) -> str:
         return str(frame.f_globals.get("__name__", "")).partition(".")[0]
 
     def is_own(frame: FrameType) -> bool:
-        package = package_of(frame)
-        if package in _NEVER_STOPPED or package in sys.stdlib_module_names:
-            return False
-        return package in packages or "-packages" not in frame.f_code.co_filename
+        return is_own_module(str(frame.f_globals.get("__name__", "")))
 
     def visit(kind: int, frame: FrameType, instruction: int) -> None:
         place = kind, frame.f_code.co_filename, frame.f_lineno, instruction

@@ -1,20 +1,54 @@
 """Threads for checks, and giving up on a backend that hangs."""
 
 import contextlib
+import math
 import sys
 import threading
 import time
 import traceback
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
 from typing import Generic, TypeVar
 
-from ckptfs_conformance.verdicts import Violation
+from ckptfs_conformance.verdicts import Skip, Violation
 
 T = TypeVar("T")
 
 
+_LARGE_BYTES = 1 << 20
+_SLOWDOWN = 4
+"""How many times slower than its known pace a transfer may be."""
+
+
 class Hang(Violation):
-    """No storage call ended within the time-out."""
+    """No storage call ended or made progress within the time-out."""
+
+
+@dataclass
+class Pace:
+    """How slowly the backend moves bytes. The checks of a run share one."""
+
+    seconds_per_byte: float = 0.0
+
+    def note(self, nbytes: int, seconds: float) -> None:
+        # A slow call counts at once, and is forgotten by degrees, since a check may have held it.
+        # A small call's time is mostly latency, so it counts only if it was really slow.
+        if nbytes >= _LARGE_BYTES or (nbytes >= _LARGE_BYTES // 32 and seconds > 0.25):
+            self.seconds_per_byte = max(0.75 * self.seconds_per_byte, seconds / nbytes)
+
+
+@dataclass
+class Cutoff:
+    """The moment, by `time.monotonic`, at which a quick run stops its checks."""
+
+    at: float = math.inf
+
+    @property
+    def has_passed(self) -> bool:
+        return time.monotonic() > self.at
+
+
+OUT_OF_TIME = "--quick had no time for it"
 
 
 class Task(Generic[T]):
@@ -22,18 +56,19 @@ class Task(Generic[T]):
 
     def __init__(self, call: Callable[[], T]) -> None:
         self._error: BaseException | None = None
-        self.thread = threading.Thread(target=self._run, args=(call,), daemon=True)
-        self.thread.start()
+        self._ended = threading.Event()  # Unlike a join, a wait for this survives Ctrl-C.
+        threading.Thread(target=self._run, args=(call,), daemon=True).start()
 
     def _run(self, call: Callable[[], T]) -> None:
         try:
             self._value = call()
         except BaseException as error:
             self._error = error
+        finally:
+            self._ended.set()
 
     def wait(self, seconds: float | None = None) -> bool:
-        self.thread.join(seconds)
-        return not self.thread.is_alive()
+        return self._ended.wait(seconds)
 
     def result(self) -> T:
         self.wait()
@@ -51,10 +86,20 @@ def together(calls: Iterable[Callable[[], T]]) -> list[T]:
 
 
 class Watchdog:
-    """Times the silence between calls, not the whole check, so that a slow backend can pass."""
+    """Times the silence between signs of life, so that a slow backend can pass.
 
-    def __init__(self, timeout: float) -> None:
+    A call that ends, a part that is taken and an entry that is listed are such signs. A download,
+    or an upload of parts that were gathered first, gives none, and so is allowed the time that the
+    check's largest object needs at the backend's pace.
+    """
+
+    def __init__(
+        self, timeout: float, pace: Pace | None = None, cutoff: Cutoff | None = None
+    ) -> None:
         self.timeout = timeout
+        self.pace, self._cutoff = pace or Pace(), cutoff or Cutoff()
+        self.was_cut_off = False
+        self._largest = 0
         self._last_sign = time.monotonic()
         self._in_flight: dict[int, str] = {}
         self._abandoned = False
@@ -69,6 +114,20 @@ class Watchdog:
     def feed(self) -> None:
         self._last_sign = time.monotonic()
 
+    def fed_by(self, items: Iterable[T]) -> Iterator[T]:
+        for item in items:
+            self.feed()
+            yield item
+        self.feed()
+
+    def expect(self, nbytes: int) -> None:
+        """Announces that calls may move an object of this size."""
+        self._largest = max(self._largest, nbytes)
+
+    def sleep(self, seconds: float) -> None:
+        with self.allowing(seconds):
+            time.sleep(seconds)
+
     @contextlib.contextmanager
     def allowing(self, seconds: float) -> Iterator[None]:
         """Extends the time-out, for one call that stands for many."""
@@ -82,6 +141,9 @@ class Watchdog:
     def watch(self, description: str, call: Callable[[], T]) -> T:
         if self._abandoned:
             raise Hang("the check was abandoned")
+        if self._cutoff.has_passed:
+            self.was_cut_off = True
+            raise Skip(OUT_OF_TIME)
         thread, start = threading.get_ident(), time.monotonic()
         self._in_flight[thread] = description
         try:
@@ -99,8 +161,11 @@ class Watchdog:
         task = Task(body)
         try:
             while not task.wait(min(0.5, self.timeout / 4)):
-                if time.monotonic() - self._last_sign > self.timeout:
-                    raise Hang(f"no answer for {self.timeout:g} s {self._whereabouts()}")
+                moving = self._largest * min(len(self._in_flight), 4) * self.pace.seconds_per_byte
+                if time.monotonic() - self._last_sign > (
+                    limit := self.timeout + _SLOWDOWN * moving
+                ):
+                    raise Hang(f"no answer for {round(limit, 1):g} s {self._whereabouts()}")
         except BaseException:
             self._abandoned = True
             raise

@@ -4,6 +4,8 @@ import contextlib
 import fcntl
 import functools
 import threading
+import time
+from dataclasses import replace
 
 import ckptfs
 from ckptfs import (
@@ -18,6 +20,11 @@ from ckptfs import (
 )
 from ckptfs_backends.local import LocalStorage
 from ckptfs_conformance import prepare
+from ckptfs_conformance.effort import NORMAL
+
+SMALL_THOROUGH = replace(
+    NORMAL, is_thorough=True, idle_seconds=0.3, volume=4_000_000, most_objects=1200
+)
 
 
 def gather(parts):
@@ -144,6 +151,30 @@ class Serviced(Exclusive):
     def delete(self, key):
         self.check_service()
         super().delete(key)
+
+
+class Idling(FiveMethods):
+    """Has a connection that goes stale."""
+
+    idle_seconds = 0.25
+    last_call = float("inf")
+
+    def was_stale(self):
+        """Reconnects."""
+        last_call, self.last_call = self.last_call, time.monotonic()
+        return self.last_call - last_call > self.idle_seconds
+
+
+class Named(FiveMethods):
+    """One store for each class, which its URLs open."""
+
+    key_of = staticmethod(lambda path: path)
+
+    @classmethod
+    def from_url(cls, url):
+        if "store" not in vars(cls):
+            cls.store = cls()
+        return cls.store / cls.key_of(url.path)
 
 
 class Files(LocalStorage):

@@ -1,13 +1,31 @@
 """Backends that are odd, but within the contract."""
 
+import hashlib
 import itertools
 import random
 import re
 import threading
 
-from ckptfs import Capabilities, Entry, InvalidKeyError, TransientError, UnsupportedError
+from ckptfs import (
+    Capabilities,
+    Entry,
+    InvalidKeyError,
+    InvalidUrlError,
+    StorageError,
+    TransientError,
+    UnsupportedError,
+)
 from ckptfs.testing import SlowStorage, StorageWrapper
-from tests.conformance.bases import Exclusive, FiveMethods, ReadOnly, Renaming, Swapping
+from tests.conformance.bases import (
+    Exclusive,
+    FiveMethods,
+    Idling,
+    Named,
+    ReadOnly,
+    Renaming,
+    Swapping,
+)
+from tests.conformance.chunked import Chunked
 
 
 class Unusual(Exclusive):
@@ -112,3 +130,60 @@ class Unlistable(Exclusive):
 class WebServer(ReadOnly):
     capabilities = Capabilities(read_only=True, listable=False)
     list_objects = Unlistable.list_objects
+
+
+class OddChunks(Chunked):
+    chunk = 1_234_567
+
+
+class LocksLargeCalls(Chunked):
+    """Overwrites chunks in place, under a lock that readers take too."""
+
+    chunk = 3_000_000
+
+    def new_version(self, key):
+        return key
+
+    def write(self, key, parts, *, if_absent=False):
+        with self.lock:
+            super().write(key, parts, if_absent=if_absent)
+
+    def read(self, key, offset=0, length=None):
+        with self.lock:
+            return super().read(key, offset, length)
+
+
+class SmallRequests(FiveMethods):
+    """Takes more than the core writes without streaming, though not everything."""
+
+    def put(self, key, data, if_absent=False):
+        if len(data) > 70_000_000:
+            raise StorageError("the request is too large")
+        super().put(key, data, if_absent)
+
+
+class Reconnects(Idling):
+    def put(self, key, data, if_absent=False):
+        if self.was_stale():
+            raise TransientError("the connection was closed")
+        super().put(key, data, if_absent)
+
+
+class RefusesWhenFull(FiveMethods):
+    def put(self, key, data, if_absent=False):
+        with self.lock:
+            if len(self.objects) > 500 or sum(map(len, self.objects.values())) > 3_000_000:
+                raise StorageError("the storage is full")
+            super().put(key, data, if_absent)
+
+
+class HashesPaths(Named):
+    key_of = staticmethod(lambda path: hashlib.sha256(path.encode()).hexdigest())
+
+
+class TakesOnlyPlainPaths(Named):
+    @staticmethod
+    def key_of(path):
+        if not re.fullmatch(r"[\w./-]*", path, re.ASCII):
+            raise InvalidUrlError(path)
+        return f"prefix/{path}"

@@ -1,10 +1,18 @@
+import importlib
+import pkgutil
+
 import pytest
 
 from ckptfs_conformance.catalog import all_checks
+from ckptfs_conformance.effort import NORMAL
 from ckptfs_conformance.runner import run_check
 from ckptfs_conformance.target import Target
-from tests.conformance.bases import open_backend, outage
-from tests.conformance.broken import FAULTS, keys, listings, reads, services, swaps, trees, writes  # noqa: F401
+from tests.conformance import broken
+from tests.conformance.bases import SMALL_THOROUGH, open_backend, outage
+from tests.conformance.broken import FAULTS
+
+for module in pkgutil.iter_modules(broken.__path__):
+    importlib.import_module(f"{broken.__name__}.{module.name}")
 
 CHECKS = {check.name: check for check in all_checks()}
 
@@ -14,7 +22,8 @@ CHECKS = {check.name: check for check in all_checks()}
     [pytest.param(*fault, id=f"{fault[0].__name__}-{fault[1]}") for fault in FAULTS],
 )
 def test_fault_fails_its_check(backend, name, seen, tmp_path):
-    target = Target(open_backend(backend, tmp_path), fault_hook=outage)
+    effort = SMALL_THOROUGH if name.startswith(("time.", "volume.")) else NORMAL
+    target = Target(open_backend(backend, tmp_path), fault_hook=outage, effort=effort)
     result = run_check(target, CHECKS[name])
     assert result.status == "failed"
     assert seen in result.detail

@@ -27,11 +27,11 @@ def run(tmp_path, *arguments):
 
 
 def test_conforming_backend(tmp_path, capsys):
-    status, report = run(tmp_path, "memory://fronts?commit=marker", "--level", "storage")
+    status, report = run(tmp_path, "memory://fronts?commit=marker", "--listing-objects", 120)
     assert (status, report["conforms"], report["counts"]["failed"]) == (0, True, 0)
-    assert [c["name"] for c in report["checks"]] == [c.name for c in select("storage")]
+    assert [c["name"] for c in report["checks"]] == [c.name for c in select()]
     output = capsys.readouterr().out
-    assert f"[ 1/{len(report['checks'])}] passed  capabilities.well_formed" in output
+    assert f" 1/{len(report['checks'])}] passed  capabilities.well_formed" in output
     assert "the backend does not claim atomic_rename" in output
     assert "memory://fronts?commit=marker conforms" in output.splitlines()[-1]
 

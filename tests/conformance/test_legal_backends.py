@@ -1,12 +1,16 @@
 """Correct backends pass, however odd they are."""
 
+from dataclasses import replace
+
 import pytest
 
 from ckptfs_conformance.catalog import select
+from ckptfs_conformance.effort import NORMAL
 from ckptfs_conformance.runner import run_check
 from ckptfs_conformance.target import Target
 from tests.conformance import legal
 from tests.conformance.bases import (
+    SMALL_THOROUGH,
     ReadOnly,
     Serviced,
     Swapping,
@@ -14,6 +18,8 @@ from tests.conformance.bases import (
     open_backend,
     outage,
 )
+
+SHORT_IDLE = replace(NORMAL, idle_seconds=0.01)
 
 
 def verdicts(backend, directory, checks, **settings):
@@ -31,7 +37,7 @@ def verdicts(backend, directory, checks, **settings):
     [legal.Unusual, legal.OneEntryPages, legal.Strict, legal.OneBigLock, legal.Flaky],
 )
 def test_odd_backend_passes(backend, tmp_path):
-    passed = verdicts(backend, tmp_path, select("checkpoint"))
+    passed = verdicts(backend, tmp_path, select("checkpoint"), effort=SHORT_IDLE)
     assert {"threads.writers", "keys.unicode", "checkpoint.overwrite"} <= passed
 
 
@@ -65,3 +71,20 @@ def test_swaps_pass_where_they_exist_and_are_skipped_elsewhere(tmp_path):
     target = Target(open_backend(SwappingFiles, tmp_path))
     results = [run_check(target, check) for check in checks if check.level == "crash"]
     assert [(r.status, r.detail) for r in results] == [("passed", "")] * 2
+
+
+@pytest.mark.parametrize(
+    ("backend", "pattern"),
+    [
+        (legal.OddChunks, "size."),
+        (legal.LocksLargeCalls, "size.*overwrite"),
+        (legal.SmallRequests, "size.many_parts"),
+        (legal.Reconnects, "time."),
+        (legal.RefusesWhenFull, "volume."),
+        (legal.HashesPaths, "url.distinct"),
+        (legal.TakesOnlyPlainPaths, "url.distinct"),
+    ],
+)
+def test_right_answers_to_size_time_volume_and_paths_pass(backend, pattern, tmp_path):
+    checks, effort = select(pattern=pattern), NORMAL if "size" in pattern else SMALL_THOROUGH
+    assert len(verdicts(backend, tmp_path, checks, effort=effort)) == len(checks)

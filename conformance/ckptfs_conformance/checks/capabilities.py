@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from ckptfs import Buffer, Capabilities, Parts, Storage, StorageError
-from ckptfs_conformance.check import check
+from ckptfs_conformance.check import Risk, check
 from ckptfs_conformance.payloads import KIB, MIB, interrupted, noise
 from ckptfs_conformance.racing import overlap, patience
 from ckptfs_conformance.sandbox import Sandbox
@@ -38,6 +38,7 @@ def well_formed(box: Sandbox) -> None:
     fix="Raise UnsupportedError from `write` and `delete`.",
     needs=("read_only",),
     writes=False,
+    risk=Risk.CONTRACT,
 )
 def read_only(box: Sandbox) -> None:
     with raising(StorageError, "write"):
@@ -52,12 +53,13 @@ def read_only(box: Sandbox) -> None:
     harm="The core fills objects up to the limit, so large saves fail or are cut short.",
     fix="Lower `max_object_bytes` by what encoding and headers add.",
     needs=("max_object_bytes",),
+    quick=False,
 )
 def max_object_bytes(box: Sandbox) -> None:
     limit = box.capabilities.max_object_bytes or 0
     if limit > 256 * MIB:
         raise Skip(f"the limit of {limit:,} bytes is too high to try")
-    data = noise(limit)
+    data = box.noise(limit)
     box.write("largest", data)
     box.require_object("largest", data)
 
@@ -68,6 +70,7 @@ def max_object_bytes(box: Sandbox) -> None:
     harm="The core writes objects of many gigabytes, and the process runs out of memory.",
     fix="Send each part on before asking for the next, or drop the claim.",
     needs=("streaming_writes",),
+    quick=False,
 )
 def streaming_writes(box: Sandbox) -> None:
     # Holding the first size can be a fair number of upload parts in flight. The second cannot.
@@ -93,7 +96,6 @@ def _bytes_held_by_write(box: Sandbox, size: int) -> int:
 
     def buffers() -> Iterator[Buffer]:
         for _ in range(size // MIB):
-            box.watchdog.feed()
             yield memoryview(block)
         at_last_part[0] = allocated()
 
@@ -113,6 +115,7 @@ def _bytes_held_by_write(box: Sandbox, size: int) -> int:
     harm="Orbax and other tools that are handed the location open the wrong files.",
     fix="Return None unless each object is a plain file on this machine.",
     given=lambda: {"a/b.bin": noise(100, 1), "a/c.bin": noise(100, 2)},
+    risk=Risk.CONTRACT,
 )
 def local_path(box: Sandbox) -> None:
     for name, data in box.given.items():

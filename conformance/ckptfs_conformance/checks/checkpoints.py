@@ -27,8 +27,9 @@ checkpoint_check = functools.partial(check, level="checkpoint", fix=_FIX, needs=
 
 def _round_trip(box: Sandbox, layout: str) -> None:
     storage = watched(box)
-    limit = box.capabilities.max_object_bytes
+    limit = box.largest_object
     large = min(_ROWS_OF_12_MIB, limit // 256) if limit else _ROWS_OF_12_MIB
+    box.watchdog.expect(large << 10)
     cases: list[tuple[int, dict[str, Any]]] = [(4, {}), (large, {}), (64, {"compression": "zstd"})]
     for number, (rows, options) in enumerate(cases):
         place = storage / box.key(str(number))
@@ -157,6 +158,7 @@ def _before_call(storage: Storage, index: int, action: Callable[[], object]) -> 
     "checkpoint.racing_saves",
     rule="Of racing saves to a new place exactly one succeeds, and its tree is the one stored.",
     harm="A job is told that its checkpoint is saved, when another job's is there.",
+    quick=False,
 )
 def racing_saves(box: Sandbox) -> None:
     storage = watched(box)

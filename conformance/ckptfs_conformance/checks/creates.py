@@ -5,7 +5,7 @@ import functools
 import threading
 
 from ckptfs import AlreadyExistsError, UnsupportedError
-from ckptfs_conformance.check import check
+from ckptfs_conformance.check import Risk, check
 from ckptfs_conformance.payloads import KIB, MULTIPART, cut, interrupted
 from ckptfs_conformance.racing import overlap, patience
 from ckptfs_conformance.sandbox import Sandbox
@@ -26,6 +26,7 @@ _TWO_WINNERS = "Two racing saves both report success, and one of the two checkpo
     rule="Without `exclusive_create`, `if_absent=True` raises UnsupportedError and writes nothing.",
     harm="A caller relies on an exclusion that the backend does not give.",
     fix="Raise UnsupportedError, or claim `exclusive_create` if the storage has it.",
+    risk=Risk.CONTRACT,
 )
 def unclaimed(box: Sandbox) -> None:
     if box.capabilities.exclusive_create:

@@ -1,6 +1,6 @@
 """`delete` and `delete_tree`."""
 
-from ckptfs_conformance.check import check
+from ckptfs_conformance.check import Risk, check
 from ckptfs_conformance.checks.listings import neighbours
 from ckptfs_conformance.payloads import MIB
 from ckptfs_conformance.sandbox import Sandbox, below
@@ -36,6 +36,7 @@ def removes(box: Sandbox) -> None:
     rule="Deleting a key that does not exist is no error.",
     harm="A retried deletion, or two processes cleaning up, fail.",
     fix="Ignore the client's not-found error in `delete`.",
+    risk=Risk.CONTRACT,
 )
 def missing_key(box: Sandbox) -> None:
     box.fill({"a/kept": b"x", "a/twice": b"x"})

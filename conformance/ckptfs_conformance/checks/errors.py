@@ -1,12 +1,30 @@
-"""What a backend says when its service fails. These checks need the author's fault hook."""
+"""What a backend says when its service fails. These checks need a fault hook or a failing URL."""
 
 import contextlib
+import secrets
 from collections.abc import Callable
 
-from ckptfs import AlreadyExistsError, NotFoundError, OutOfRangeError, StorageError
+import ckptfs
+from ckptfs import (
+    AlreadyExistsError,
+    BackendError,
+    InvalidUrlError,
+    Location,
+    NotFoundError,
+    OutOfRangeError,
+    StorageError,
+)
 from ckptfs_conformance.check import Check, check
 from ckptfs_conformance.sandbox import Sandbox
-from ckptfs_conformance.verdicts import Raised, Skip, circumstance, require, require_bytes
+from ckptfs_conformance.verdicts import (
+    CannotRun,
+    Raised,
+    Skip,
+    Violation,
+    circumstance,
+    require,
+    require_bytes,
+)
 
 # Each of these says something about the key, which a failing service cannot know.
 _ANSWERS = (NotFoundError, AlreadyExistsError, OutOfRangeError)
@@ -36,6 +54,9 @@ def _require_honest(box: Sandbox, kind: str) -> None:
         calls["write"] = lambda: once.write("d/new", b"new")
         calls["delete"] = lambda: once.delete("b/object")
         changes = {"write": ("d/new", b"new"), "delete": ("b/object", None)}
+        box.write("h/object", b"data")
+        calls["swap"] = lambda: _swap(once, "h/object")
+        changes["swap"] = "h/object", b"new"
         if box.capabilities.exclusive_create:
             calls["create"] = lambda: once.write("e/new", b"new", if_absent=True)
             changes["create"] = "e/new", b"new"
@@ -62,29 +83,98 @@ def _require_honest(box: Sandbox, kind: str) -> None:
         box.require_state(_OBJECTS, "a")
 
 
+def _swap(box: Sandbox, name: str) -> None:
+    """Unlike `Sandbox.swap`, takes UnsupportedError for one more error."""
+    key = box.key(name)
+    box.call("compare_and_swap", lambda: box.storage.compare_and_swap(key, b"data", b"new"))
+
+
+def _require_refusals(box: Sandbox, kind: str, where: str | Location) -> None:
+    """At a place that is denied or missing as a whole, no call has an answer."""
+    option = "--denied-url" if kind == "denied" else "--missing-url"
+    with contextlib.ExitStack() as stack, circumstance(f"at the {option}"):
+        try:
+            location = box.without_retries().call("from_url", lambda: ckptfs.locate(where))
+        except Raised as raised:
+            if isinstance(raised.error, InvalidUrlError | BackendError):
+                raise CannotRun(f"the {option} cannot be opened: {raised.error}") from raised.error
+            if not _is_honest(raised):
+                raise
+            return
+        if location is not where and location.storage is not box.storage:
+            stack.callback(box.call, "close()", location.storage.close)
+        place = box.at(location / f"ckptfs-conformance-{secrets.token_hex(6)}").without_retries()
+        if _returns(lambda: place.write("a/object", b"data")):
+            require(place.find("a/object") == b"data", "write returned, but stored nothing")
+            place.delete("a/object")
+            if kind == "denied":
+                raise CannotRun(f"the {option} can be written and read, so it is not denied")
+            raise Skip(f"the {option} exists, or the backend makes it")
+        for method, call in _calls_at(place).items():
+            if _returns(call):
+                raise Violation(f"{method} returned as if the place were merely empty")
+
+
+def _calls_at(place: Sandbox) -> dict[str, Callable[[], object]]:
+    claims, name = place.capabilities, "a/object"
+    calls: dict[str, Callable[[], object]] = {
+        "read": lambda: place.read(name),
+        "a ranged read": lambda: place.read(name, 1, 2),
+        "read_into": lambda: place.read_into(name, [memoryview(bytearray(4))]),
+        "size": lambda: place.size(name),
+        "exists": lambda: place.exists(name),
+        "delete": lambda: place.delete(name),
+        "compare_and_swap": lambda: _swap(place, name),
+    }
+    if claims.listable:
+        calls["list_objects"] = lambda: place.entries("a")
+        calls["children"] = lambda: place.children("a")
+        calls["delete_tree"] = lambda: place.delete_tree("a")
+    if claims.exclusive_create:
+        calls["a create"] = lambda: place.write(name, b"data", if_absent=True)
+    if claims.atomic_rename:
+        calls["rename_tree"] = lambda: place.rename("a", "b")
+    return calls
+
+
+def _is_honest(raised: Raised) -> bool:
+    return isinstance(raised.error, StorageError) and not isinstance(raised.error, _ANSWERS)
+
+
 def _returns(call: Callable[[], object]) -> bool:
     try:
         call()
     except Raised as raised:
-        if isinstance(raised.error, _ANSWERS) or not isinstance(raised.error, StorageError):
+        if not _is_honest(raised):
             raise
         return False
     return True
 
 
-def _fault(kind: str, what: str, error: str) -> Check:
+def _fault(kind: str, what: str, error: str, means: str) -> Check:
     describe = check(
         f"errors.{kind}",
         rule=f'{what} raises a StorageError. It is never "not found", an empty listing or success.',
         harm="A run seems to have no checkpoint, so training starts again from step 0.",
         fix=f"Raise {error}, also while a listing is iterated. Keep NotFoundError for the one "
         "answer that says that the key is missing.",
-        needs=("fault_hook",),
         given=lambda: _OBJECTS,
     )
-    return describe(lambda box: _require_honest(box, kind))
+
+    def body(box: Sandbox) -> None:
+        if where := box.target.failing_urls.get(kind):
+            _require_refusals(box, kind, where)
+        elif not box.target.fault_hook:
+            raise Skip(f"needs {means}")
+        if box.target.fault_hook:
+            with contextlib.suppress(*([Skip] if where else [])):
+                _require_honest(box, kind)
+
+    return describe(body)
 
 
-denied = _fault("denied", "A denial", "PermissionDeniedError")
-timeout = _fault("timeout", "A time-out", "TransientError")
-missing_bucket = _fault("missing_bucket", "A missing bucket", "StorageError")
+denied = _fault("denied", "A denial", "PermissionDeniedError", "--denied-url or a fault hook")
+timeout = _fault("timeout", "A time-out", "TransientError", "a fault hook")
+missing_bucket = _fault(
+    "missing_bucket", "A missing bucket", "StorageError", "--missing-url or a fault hook"
+)

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from ckptfs_conformance.check import Check, check
+from ckptfs_conformance.check import Check, Risk, check
 from ckptfs_conformance.sandbox import Sandbox, below, short
 from ckptfs_conformance.verdicts import circumstance, refusable, require_bytes
 
@@ -110,7 +110,7 @@ def _require_distinct_objects(box: Sandbox, names: Sequence[str]) -> None:
 
 def _family(name: str, rule: str, fix: str, names: Sequence[str]) -> Check:
     """Names that match others come first, so that deleting them shows what else they match."""
-    describe = check(name, rule=rule, harm=_HARM, fix=fix + _OR_REFUSE)
+    describe = check(name, rule=rule, harm=_HARM, fix=fix + _OR_REFUSE, risk=Risk.IF_SILENT)
     return describe(lambda box: _require_distinct(box, names))
 
 

@@ -83,6 +83,7 @@ def nothing_below(box: Sandbox) -> None:
     fix="Add no `/` to an empty prefix.",
     needs=("listable",),
     given=lambda: _objects("a/object"),
+    quick=False,
 )
 def root(box: Sandbox) -> None:
     if box.target.location.key:
@@ -167,6 +168,7 @@ def _paged_name(number: int) -> str:
     fix="Follow the continuation token until there is none, also after an empty page. Resume "
     "just after the last key, and split batch calls at the service's limit.",
     needs=("listable",),
+    quick=False,
 )
 def many_objects(box: Sandbox) -> str:
     # This one sorts after all the others, so it is on the last page of the raw prefix "page".

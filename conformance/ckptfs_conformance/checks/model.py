@@ -8,7 +8,6 @@ from ckptfs_conformance.payloads import KIB, cut
 from ckptfs_conformance.sandbox import Sandbox, below
 from ckptfs_conformance.verdicts import Violation, raising, require, require_bytes
 
-_STEPS = 600
 # No name is both a folder and an object, which a backend may refuse.
 _TOPS = ("s_1", "s_10", "s_1.tmp", "s-1")
 _FOLDERS = (*_TOPS, "s_1/d", "s_10/d")
@@ -125,8 +124,9 @@ def random_operations(box: Sandbox) -> None:
         machine.rename: 2 * (claims.atomic_rename and claims.listable),
     }
     chooser = random.Random(box.target.seed + 1)
+    steps = box.effort.random_operations
     try:
-        for operation in chooser.choices(list(weights), list(weights.values()), k=_STEPS):
+        for operation in chooser.choices(list(weights), list(weights.values()), k=steps):
             operation()
         box.require_state(machine.objects)
     except Violation as violation:

@@ -7,7 +7,7 @@ import pickle
 import zlib
 
 from ckptfs import NotFoundError, OutOfRangeError
-from ckptfs_conformance.check import check
+from ckptfs_conformance.check import Risk, check
 from ckptfs_conformance.payloads import KIB, MIB, noise
 from ckptfs_conformance.sandbox import Sandbox
 from ckptfs_conformance.verdicts import circumstance, raising, require, require_bytes
@@ -128,6 +128,7 @@ def ranges(box: Sandbox) -> None:
     harm="A truncated file yields short or padded data in place of a clear error.",
     fix="Slices, files and HTTP all cut a range short in silence, so compare the lengths.",
     given=lambda: {"small": noise(10), "medium": noise(70 * KIB)},
+    risk=Risk.CONTRACT,
 )
 def past_end(box: Sandbox) -> None:
     for name, data in box.given.items():

@@ -42,6 +42,7 @@ def current(box: Sandbox) -> None:
     harm="Two jobs both win a save, or lose each other's files.",
     fix="A lock in the instance guards nothing here. Use the storage's own atomic operations.",
     needs=("shared",),
+    quick=False,
 )
 def races(box: Sandbox) -> None:
     with box.reopened() as other:

@@ -124,6 +124,7 @@ def read_during_overwrite(box: Sandbox) -> None:
     harm="Retention, which runs in the background, makes a save fail.",
     fix="Expect a file or directory to vanish between two steps: ignore that when deleting or "
     "listing, and make the directory again when writing.",
+    quick=False,
 )
 def deletes(box: Sandbox) -> None:
     def twice(race: Race) -> None:

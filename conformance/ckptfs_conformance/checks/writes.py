@@ -5,7 +5,16 @@ from collections.abc import Callable, Iterator
 
 from ckptfs import Buffer, Parts, TransientError
 from ckptfs_conformance.check import check
-from ckptfs_conformance.payloads import KIB, MIB, MULTIPART, MakeParts, cut, interrupted, slices
+from ckptfs_conformance.payloads import (
+    KIB,
+    LARGEST_WITHOUT_STREAMING,
+    MIB,
+    MULTIPART,
+    MakeParts,
+    cut,
+    interrupted,
+    slices,
+)
 from ckptfs_conformance.racing import Race, explore, overlap, patience
 from ckptfs_conformance.sandbox import Sandbox
 from ckptfs_conformance.scenarios import fail_write, require_one_of
@@ -107,7 +116,7 @@ def sizes(box: Sandbox) -> None:
     cases = [(block + extra, [block // 2 + 1]) for block in blocks for extra in (-1, 0, 1)]
     cases += [(1_000_000, [MIB]), (4 * MIB, [4 * MIB]), (5 * MIB, [MIB]), (8 * MIB, [MIB])]
     cases += [(8 * MIB + 1, [9 * MIB]), (10 * MIB, [5 * MIB]), (16 * MIB, [3 * MIB + 1])]
-    cases += [(MULTIPART, [MULTIPART]), (65 * MIB + 3, [7, 11 * MIB, 0, 300 * KIB])]
+    cases += [(MULTIPART, [MULTIPART]), (LARGEST_WITHOUT_STREAMING, [7, 11 * MIB, 0, 300 * KIB])]
     for number, (size, part_sizes) in enumerate(cases):
         data, name = box.noise(size, number), f"o{number}"
         sized = number % 2 == 1
@@ -124,7 +133,7 @@ def sizes(box: Sandbox) -> None:
 
 
 def _require_large_ranges(box: Sandbox, name: str, data: bytes) -> None:
-    for edge in (n * MIB for n in (4, 5, 8, 16, 32, 64) if n * MIB < len(data)):
+    for edge in (n * MIB for n in (4, 5, 8, 16) if n * MIB < len(data)):
         what = f"read({name!r}, {edge - 9}, 10)"
         require_bytes(box.read(name, edge - 9, 10), data[edge - 9 : edge + 1], what)
     if len(data) == MULTIPART:

@@ -51,7 +51,7 @@ _gathering(
     lambda parts: gather(memoryview(part).obj for part in parts),
 )
 _gathering("TruncatesAt16MiB", "write.sizes", "differ from byte", lambda p: gather(p)[: 16 * MIB])
-_gathering("SortsPartsAsText", "write.sizes", "differ from byte", _in_text_order)
+_gathering("SortsPartsAsText", "size.many_parts", "differ from byte", _in_text_order)
 _gathering("LosesFullLastPart", "write.sizes", "8388608 bytes", _without_full_last_part)
 _gathering("StripsZeros", "read.exact_bytes", "zero", lambda p: gather(p).rstrip(b"\0"))
 _gathering(

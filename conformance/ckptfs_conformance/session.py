@@ -1,0 +1,68 @@
+"""A whole run: the checks one after another, or side by side against the clock for `--quick`."""
+
+import collections
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from ckptfs_conformance.check import Check
+from ckptfs_conformance.preflight import reachable
+from ckptfs_conformance.report import Report
+from ckptfs_conformance.runner import Result, run_check
+from ckptfs_conformance.target import Target
+from ckptfs_conformance.watchdog import Cutoff, Task
+
+QUICK_SECONDS = 40.0
+"""When a quick run stops its checks. The rest of the minute is for cleaning up."""
+_MOST_LANES = 16
+
+
+def run_all(
+    target: Target, checks: Sequence[Check], left_out: Mapping[str, str], report: Report
+) -> None:
+    """`left_out` gives the reason for each check that is not to run."""
+    if (first := run_check(target, reachable)).hung:
+        report.add(first)
+    for check in checks:
+        _run_one(target, check, left_out, report)
+
+
+def run_quickly(
+    target: Target, checks: Sequence[Check], left_out: Mapping[str, str], report: Report
+) -> None:
+    """Each check has its own prefix, so they can wait out the backend's latency together."""
+    cutoff = Cutoff(time.monotonic() + QUICK_SECONDS)
+    # A fault hook breaks the service for every check that is running.
+    alone = [check for check in checks if check.name.startswith("errors.")]
+    target = replace(target, cutoff=cutoff)
+    run_all(target, alone, left_out, report)
+    queue = collections.deque(check for check in checks if check not in alone)
+
+    def work() -> None:
+        while True:
+            try:
+                check = queue.popleft()
+            except IndexError:
+                return
+            _run_one(target, check, left_out, report)
+
+    concurrency = target.location.storage.capabilities.concurrency
+    lanes = [Task(work) for _ in range(max(1, min(concurrency or _MOST_LANES, _MOST_LANES)))]
+    try:
+        for lane in lanes:
+            lane.result()
+    finally:
+        queue.clear()
+        cutoff.at = 0  # After Ctrl-C, the running checks stop at their next call and clean up.
+        for lane in lanes:
+            lane.wait()
+
+
+def _run_one(target: Target, check: Check, left_out: Mapping[str, str], report: Report) -> None:
+    if check.name in left_out:
+        report.add(Result(check, "skipped", left_out[check.name]))
+    elif report.hung:
+        # The stuck call may hold a lock, so that every later check would time out too.
+        report.add(Result(check, "skipped", "the backend hung in an earlier check"))
+    else:
+        report.add(run_check(target, check, on_failure=report.add))
