@@ -65,7 +65,7 @@ def _neighbours(value: Any, is_own: Callable[[str], bool]) -> Iterator[Any]:
             yield from list(value.values() if kind is dict else value)
     elif issubclass(kind, type):
         for cls in value.__mro__:
-            if is_own(cls.__module__):
+            if is_own(cls.__module__) or issubclass(cls, Storage):
                 yield from (v for name, v in vars(cls).items() if name != "__firstlineno__")
     elif kind is not ModuleType:
         attributes = _attributes(value)

@@ -21,7 +21,7 @@ class Effort:
     largest_part: int = 8 * MIB
     """Objects get more than ten parts of this size, or of a size found that is up to twice it."""
     overwrites: int = 3
-    """How many interrupt one large read."""
+    """At how many points a large read is overwritten."""
     idle_seconds: float = 1.2
     failed_calls: int = 24
     volume: int = 0

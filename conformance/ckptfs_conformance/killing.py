@@ -14,6 +14,7 @@ from ckptfs_conformance.tracing import OWN_LINE, Point, traced
 
 _FEWEST_KILLS = 6
 _KILLING_SECONDS = 2.0
+_GOLDEN_RATIO = 1.618034
 
 
 def die_at(stop: Point | None, job: Job, location: Location) -> list[Point]:
@@ -34,11 +35,20 @@ def doomed(box: Sandbox, peer: Peer, job: Callable[..., Any], *arguments: Any) -
 
 
 def kill_points(box: Sandbox, points: list[Point]) -> Iterator[tuple[int, Point]]:
-    """The backend's own lines, in random order, for as long as time allows."""
+    """The backend's own lines, for as long as time allows.
+
+    Those in the file of the method that was called come first, in an order that spreads any
+    number of them evenly over the call.
+    """
     lines = [point for point in points if point.kind == OWN_LINE] or points
-    random.Random(box.target.seed).shuffle(lines)
+    start_at, spread = random.Random(box.target.seed).random(), []
+    for is_first_file in True, False:
+        left = [line for line in lines if (line.file == lines[0].file) == is_first_file]
+        spread += [
+            left.pop(int((start_at + n * _GOLDEN_RATIO) % 1 * len(left))) for n in range(len(left))
+        ]
     start = time.monotonic()
-    for number, point in enumerate(lines):
+    for number, point in enumerate(spread):
         if number >= _FEWEST_KILLS and time.monotonic() - start > _KILLING_SECONDS:
             return
         yield number, point

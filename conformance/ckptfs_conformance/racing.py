@@ -104,17 +104,23 @@ class Race:
         return overlap(held, second, self.seconds)
 
 
-def explore(box: Sandbox, scenario: Callable[[Race], None], folder: str = "race") -> None:
-    """Plays `scenario` once to learn the points of its first call, then once for each point."""
+def explore(
+    box: Sandbox, scenario: Callable[[Race], None], folder: str = "race", share: float = 1.0
+) -> None:
+    """Plays `scenario` once to learn the points of its first call, then once for each point.
+
+    `share` is its part of the time that a race usually gets.
+    """
     rehearsal = Race(box, f"{folder}-0", None, 0)
     scenario(rehearsal)
     points = rehearsal.points
+    entered = next((point.file for point in points if point.is_own_line), None)
     # Shuffled, so that a slow backend, which gets fewer rounds, is still stopped all over.
     random.Random(box.target.seed).shuffle(points)
-    points.sort(key=lambda point: point.kind)
+    points.sort(key=lambda point: (point.kind, point.file != entered))
     start = time.monotonic()
     for number, point in enumerate(points[:_MOST_ROUNDS], 1):
-        allowance = box.effort.race_seconds if point.kind == OWN_LINE else _FINER_SECONDS
+        allowance = share * box.effort.race_seconds if point.kind == OWN_LINE else _FINER_SECONDS
         if number > box.effort.fewest_rounds and time.monotonic() - start > allowance:
             return
         with circumstance(f"the first call was held at {point} while the second ran"):

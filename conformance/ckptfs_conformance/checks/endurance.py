@@ -93,7 +93,7 @@ def after_idling(box: Sandbox) -> str:
     box.write("kept/object", _KEPT)
     if box.effort.is_thorough:
         # In case all storages share one connection, other calls also get to be the first.
-        for first, share in (2, 0.05), (1, 0.2), (0, 1):
+        for first, share in (2, 0.1), (1, 0.25), (0, 1):
             _idle_round(box, seconds * share, calls[first:] + calls[:first])
     else:
         _idle_round(box, seconds, ["write", "read"])

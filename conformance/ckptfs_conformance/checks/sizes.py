@@ -211,12 +211,13 @@ class _Versions:
         )
 
 
-def _telling_points(small: list[Point], large: list[Point], most: int) -> set[Point]:
+def _telling_points(small: list[Point], large: list[Point], most: int) -> list[Point]:
     """Of the points that only a large call passes: a loop's second turn, and others all over."""
     new = sorted(set(large) - set(small), key=large.index)
     new = [point for point in new if point.kind != LIBRARY_LINE] or new
     second_turn = [point for point in new if point.visit == 2][:1]
-    return {*second_turn, *(new[len(new) * n // most] for n in range(1, most) if new)}
+    spread = [new[len(new) * n // most] for n in range(1, most) if new]
+    return list(dict.fromkeys(second_turn + spread))
 
 
 @check(
@@ -241,10 +242,10 @@ def read_during_overwrite(box: Sandbox) -> None:
                 else functools.partial(box.read, "small")
             )
             passed = points_of(box, read_small), points_of(box, read)
-            if stops := _telling_points(*passed, box.effort.overwrites):
-                where = ", ".join(sorted(set(map(str, stops))))
-                with circumstance(f"a read of {size} bytes was held at {where} for an overwrite"):
-                    interleave(box, read, versions.overwrite, stops.__contains__, versions.seconds)
+            # One overwrite a read, since a second may cause a retry that hides the first.
+            for stop in _telling_points(*passed, box.effort.overwrites):
+                with circumstance(f"a read of {size} bytes was held at {stop} for an overwrite"):
+                    interleave(box, read, versions.overwrite, stop.__eq__, versions.seconds)
         with circumstance(f"{size} bytes were read while they were overwritten"):
             _repeat_during(versions.overwrite, versions.require_read)
         box.delete(name)

@@ -17,6 +17,7 @@ from ckptfs_conformance.verdicts import Raised, Skip, circumstance, describe, re
 from ckptfs_conformance.watchdog import together
 
 _OLD = b"the old value"
+_SHARE = 0.2  # Five races try the one short method.
 _TWO_WINNERS = "Two racing overwrites both win, and the marker names a record that one deletes."
 _ONE_STEP = (
     "Do not read and then write. Use the storage's own atomic step: `UPDATE ... WHERE value = ?`, "
@@ -106,7 +107,7 @@ def _race_swaps(box: Sandbox, other: Sandbox) -> None:
         )
         _require_one_winner(box, name, values, list(won))
 
-    explore(box, scenario)
+    explore(box, scenario, share=_SHARE)
 
 
 @check(
@@ -150,8 +151,8 @@ def never_torn(box: Sandbox) -> None:
         )
         require_bytes(box.find(name), after, "once the swap had returned, read")
 
-    explore(box, functools.partial(scenario, _OLD), "wins")
-    explore(box, functools.partial(scenario, b"another value"), "loses")
+    explore(box, functools.partial(scenario, _OLD), "wins", _SHARE)
+    explore(box, functools.partial(scenario, b"another value"), "loses", _SHARE)
 
 
 def _require_shared_swaps(box: Sandbox, other: Sandbox) -> None:

@@ -27,8 +27,10 @@ class RetriesWithASpentIterator(Idling):
         self.put(key, gather(body) if self.was_stale() else data, if_absent)
 
 
-@fails(IDLE, "a large write after")
+@fails(IDLE, "differ from byte 0")
 class RetriesALargeUploadWithoutItsFirstPart(Idling):
+    idle_seconds = 0.05
+
     def write(self, key, parts, *, if_absent=False):
         pieces = [bytes(part) for part in parts]
         if self.was_stale() and sum(map(len, pieces)) > 5_000_000:
@@ -38,6 +40,8 @@ class RetriesALargeUploadWithoutItsFirstPart(Idling):
 
 @fails(IDLE, "gave no object")
 class TakesAStaleConnectionForAMissingKey(Idling):
+    idle_seconds = 0.02
+
     def get(self, key):
         if self.was_stale():
             raise NotFoundError(key)
