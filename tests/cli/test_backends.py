@@ -39,3 +39,33 @@ def test_a_broken_or_contested_scheme_hides_no_other(cli, site):
     assert backends["file"]["error"] is None
     assert f"unusable: {backends['broken']['error']}" in cli("backends").lines
     assert "no driver" in cli("ls", "broken://a", code=5).err
+
+
+def test_layers_come_with_their_options(cli):
+    entries = by_scheme(cli)
+    assert [entries[name]["kind"] for name in ("file", "cache", "throttle")] == [
+        "backend",
+        "layer",
+        "layer",
+    ]
+    assert entries["cache"]["options"]["cache_size"].endswith("(default: 10GB)")
+    assert entries["encrypt"]["options"]["encrypt_key"].endswith("(secret)")
+    assert "encrypt+SCHEME:// layer from ckptfs" in cli("backends").lines
+
+
+def test_remotes_are_listed_without_secrets_and_work_in_commands(cli, run, tmp_path, monkeypatch):
+    config = tmp_path / "remotes.toml"
+    config.write_text(f"""
+        [remotes]
+        lab.url = "{run}"
+        vault = {{ url = "encrypt+memory://a/b", options = {{ encrypt_key = "{"5a" * 32}" }} }}
+        gs.url = "memory://a"
+    """)
+    monkeypatch.setenv("CKPTFS_CONFIG", str(config))
+    output = cli("backends")
+    assert {f"vault:// remote from {config}", "url: encrypt+memory://a/b"} <= set(output.lines)
+    assert "belongs to a backend" in output.out and "5a5a" not in output.out
+    cli("cp", "lab://9", "vault://9")
+    cli("verify", "vault://9")
+    config.write_text("[remotes")
+    assert "not valid TOML" in cli("backends").out

@@ -6,9 +6,10 @@ import pytest
 from etils import epath
 
 import ckptfs
+from ckptfs._storage.location import commits_by_rename
 from ckptfs._storage.url import parse_url
 from tests.support.backends import FiveMethods, files
-from tests.support.processes import run_python
+from tests.support.processes import REPOSITORY, run_python
 
 
 def test_every_spelling_of_a_path(tmp_path, monkeypatch):
@@ -119,3 +120,47 @@ def test_saving_goes_on_in_a_forked_child(tmp_path):
     """
     run_python(script, tmp_path)
     assert [ckptfs.load(tmp_path / name) for name in "ab"] == [1, 2]
+
+
+def test_locations_pickled_by_the_first_release_open():
+    frozen = pickle.loads((REPOSITORY / "tests/data/locations-0.1.0.pickle").read_bytes())
+    assert {name: location.url for name, location in frozen.items()} == {
+        "file": "file:///frozen/run/100?commit=marker",
+        "memory": "memory://frozen/run/100",
+        "gs": "gs://bucket/run/100?endpoint=http://127.0.0.1:9&anonymous=true",
+    }
+    assert all(location == ckptfs.locate(location.url) for location in frozen.values())
+    assert os.fspath(frozen["file"]) == "/frozen/run/100" and not commits_by_rename(frozen["file"])
+    ckptfs.save(pickle.loads(pickle.dumps(frozen["memory"])), 5)
+    assert ckptfs.load("memory://frozen/run/100") == 5
+
+
+def test_a_pickled_location_equals_the_original_whatever_its_credentials(spy):
+    location = ckptfs.locate("spy://host/a", credentials=object())
+    assert pickle.loads(pickle.dumps(location)) == location
+
+
+@pytest.mark.parametrize(
+    "where",
+    [
+        "simplecache::ftp://me:hush@127.0.0.1/a",
+        pathlib.Path("simplecache::ftp://me:hush@127.0.0.1/a"),
+        "filecache::simplecache::memory://a",
+        "simplecache::a",
+        "zip://ck::a.zip",
+        "cache+fsspec+tar://run/1::a.tar",
+        "memory://ck::ftp://me:hush@127.0.0.1/a.zip",
+        " ftp://me:hush@127.0.0.1/a",
+        "'memory://a/b'",
+    ],
+)
+def test_chains_and_misspelt_urls_are_not_taken_for_paths(where, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(ckptfs.InvalidUrlError, match=r"chain|not a scheme") as raised:
+        ckptfs.save(where, {})
+    assert "hush" not in str(raised.value) and list(tmp_path.iterdir()) == []
+
+
+@pytest.mark.parametrize("where", ["run::1", "./zip::1", "memory://a/run::1", "spy://[::1]/a::1"])
+def test_two_colons_alone_make_no_chain(where, spy):
+    assert ckptfs.locate(where).name.endswith("::1")

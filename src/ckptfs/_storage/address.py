@@ -38,6 +38,8 @@ class Alias:
     """The path that `scheme://` stands for."""
     options: frozenset[str]
     """Those that were given beside the remote's own."""
+    defined_at: str
+    """The file and the key."""
 
 
 @dataclass(frozen=True, repr=False)
@@ -53,8 +55,11 @@ class Address:
     def at(self, path: str) -> Address:
         return replace(self, url=replace(self.url, path=path))
 
-    def without_options(self) -> Address:
-        return replace(self, url=replace(self.url, options={}))
+    def error(self, problem: str, *key: str) -> InvalidUrlError:
+        """Leaves out the options, one of which may be a secret under a wrong name."""
+        bare = replace(self, url=replace(self.url, options={}))
+        origin = f" ({'.'.join([self.alias.defined_at, *key])})" if self.alias else ""
+        return InvalidUrlError(f"{bare}{origin}: {problem}")
 
     def identity(self) -> object:
         """Equal for two addresses of one place. A hidden option counts: it may choose the place."""
@@ -114,7 +119,7 @@ def _expand(url: Url, through: tuple[Remote, ...]) -> tuple[Address, tuple[Remot
         address, remotes = _expand(as_file_url(below) if rest == "file" else below, through)
         alias = address.alias and replace(address.alias, scheme=url.scheme)
         return replace(address, layers=(name, *address.layers), alias=alias), remotes
-    if (remote := _find_remote(url.scheme)) is None:
+    if (through and _is_a_backends(url.scheme)) or (remote := _find_remote(url.scheme)) is None:
         return Address(url), through
     refuse_shadowing(remote)
     if any(remote.name == other.name for other in through):
@@ -122,7 +127,8 @@ def _expand(url: Url, through: tuple[Remote, ...]) -> tuple[Address, tuple[Remot
     address, remotes = _expand(remote.url(), (*through, remote))
     root, below_root = address.url.path, keys.join(url.authority, url.path)
     path = keys.join(root, below_root and keys.check_key(below_root))
-    return replace(address.at(path), alias=Alias(url.scheme, root, frozenset())), remotes
+    alias = Alias(url.scheme, root, frozenset(), remote.place())
+    return replace(address.at(path), alias=alias), remotes
 
 
 def _find_remote(scheme: str) -> Remote | None:

@@ -20,7 +20,7 @@ class Opened(NamedTuple):
 def open_address(address: Address) -> Opened:
     url = address.url
     if url.options.get("commit", "marker") not in ("rename", "marker"):
-        raise InvalidUrlError(f"{address}: option 'commit' must be 'rename' or 'marker'")
+        raise address.error("option 'commit' must be 'rename' or 'marker'")
     named = registry.find_backend(url.scheme)
     if (backend := named or registry.find_backend(registry.FALLBACK_SCHEME)) is None:
         raise _unknown_scheme(address)
@@ -77,14 +77,14 @@ def root_path(path: str, key: str) -> str | None:
 
 def _converted(address: Address, cls: type[Storage], given: Mapping[str, Any]) -> Mapping[str, Any]:
     if cls.url_options is not None and (unknown := sorted(given.keys() - cls.url_options.keys())):
-        raise InvalidUrlError(
-            f"{address.without_options()}: unknown option {', '.join(map(repr, unknown))}. "
+        raise address.error(
+            f"unknown option {', '.join(map(repr, unknown))}. "
             f"Known options: {', '.join(sorted([*declared_options(address), 'commit']))}"
         )
     try:
         return values(given, cls.url_options or {}, address.url.shown or ())
     except InvalidUrlError as error:
-        raise InvalidUrlError(f"{address.without_options()}: {error}") from None
+        raise address.error(str(error)) from None
 
 
 def _refuse_options_of_absent_layers(address: Address, options: Iterable[str]) -> None:
@@ -99,16 +99,15 @@ def _refuse_options_of_absent_layers(address: Address, options: Iterable[str]) -
         declared = registry.find_layer(name).url_options or {}
         has_secret = any(isinstance(each, Option) and each.secret for each in declared.values())
         if has_secret and option in declared:
-            raise InvalidUrlError(
-                f"{address.without_options()}: option {option!r} needs '{name}+' before the scheme"
-            )
+            raise address.error(f"option {option!r} needs '{name}+' before the scheme")
 
 
 def _unknown_scheme(address: Address) -> InvalidUrlError:
     schemes = (scheme for scheme in registry.schemes() if scheme != registry.FALLBACK_SCHEME)
-    return InvalidUrlError(
-        f"{address}: unknown scheme {address.url.scheme!r}. Known schemes: {', '.join(schemes)}, "
+    return address.error(
+        f"unknown scheme {address.url.scheme!r}. Known schemes: {', '.join(schemes)}, "
         "and fsspec+PROTOCOL for any protocol that fsspec knows. "
         f"Layers, to put before one with '+': {', '.join(registry.layer_names()) or 'none'}. "
-        "`ckptfs backends` also lists your remotes"
+        "`ckptfs backends` also lists your remotes",
+        "url",
     )

@@ -27,8 +27,11 @@ class Remote:
     file: str
     table: object
 
+    def place(self, *key: str) -> str:
+        return f"{self.file}: {'.'.join(['remotes', self.name, *key])}"
+
     def error(self, problem: str, *key: str) -> InvalidUrlError:
-        return InvalidUrlError(f"{self.file}: {'.'.join(['remotes', self.name, *key])}: {problem}")
+        return InvalidUrlError(f"{self.place(*key)}: {problem}")
 
     def url(self) -> Url:
         text = self._resolved(self._checked().get("url"), "url")

@@ -1,56 +1,107 @@
-"""`ckptfs backends`: the URL schemes, with their packages, options and capabilities."""
+"""`ckptfs backends`: the URL schemes, layers and remotes, with their options and capabilities."""
 
 import argparse
 import dataclasses
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from ckptfs._storage import registry
+from ckptfs._storage.address import refuse_shadowing, resolve
+from ckptfs._storage.base import Storage
+from ckptfs._storage.options import Option
+from ckptfs._storage.remotes import read_remotes
 from ckptfs.cli.output import Exit, say, say_json
-from ckptfs.errors import BackendError
+from ckptfs.errors import BackendError, CkptfsError
 
 
 def run(options: argparse.Namespace) -> Exit:
-    backends = list(map(_describe, registry.schemes()))
+    entries = [
+        *(_plug_in("backend", name, registry.find_backend) for name in registry.schemes()),
+        *(_plug_in("layer", name, registry.find_layer) for name in registry.layer_names()),
+        *_remotes(),
+    ]
     if options.json:
-        say_json(backends)
+        say_json(entries)
         return Exit.OK
-    for backend in backends:
-        _say_backend(backend)
+    for entry in entries:
+        _say_entry(entry)
         say()
     say("Every URL also takes commit=rename|marker. Capabilities may vary with the URL.")
     return Exit.OK
 
 
-def _describe(scheme: str) -> dict[str, Any]:
-    packages = sorted({offer.package for offer in registry.providers().get(scheme, [])})
-    described: dict[str, Any] = {"scheme": scheme, "packages": packages}
-    described |= dict.fromkeys(("class", "options", "capabilities", "error"))
+def _entry(kind: str, scheme: str, **known: Any) -> dict[str, Any]:
+    unknown = dict.fromkeys(("class", "options", "capabilities", "error"))
+    return {"scheme": scheme, "kind": kind, "packages": [], **unknown, **known}
+
+
+def _plug_in(kind: str, name: str, find: Callable[[str], type[Storage] | None]) -> dict[str, Any]:
+    group = registry.LAYER_GROUP if kind == "layer" else registry.ENTRY_POINT_GROUP
+    packages = sorted({offer.package for offer in registry.providers(group).get(name, [])})
+    entry = _entry(kind, name, packages=packages)
     try:
-        cls = registry.find_backend(scheme)
+        cls = find(name)
     except BackendError as error:
-        return described | {"error": str(error)}
+        return entry | {"error": str(error)}
     assert cls is not None
-    described["class"] = f"{cls.__module__}.{cls.__qualname__}"
+    entry["class"] = f"{cls.__module__}.{cls.__qualname__}"
     if cls.url_options is not None:
-        described["options"] = {n: getattr(o, "help", o) for n, o in cls.url_options.items()}
+        entry["options"] = {name: _meaning(option) for name, option in cls.url_options.items()}
     if dataclasses.is_dataclass(cls.capabilities):  # A backend may make it a property.
-        described["capabilities"] = dataclasses.asdict(cls.capabilities)
-    return described
+        entry["capabilities"] = dataclasses.asdict(cls.capabilities)
+    return entry
 
 
-def _say_backend(backend: dict[str, Any]) -> None:
-    scheme = "fsspec+PROTOCOL" if backend["scheme"] == "fsspec" else backend["scheme"]
-    say(f"{scheme}://  from {', '.join(backend['packages']) or 'this process'}")
-    if backend["error"]:
-        return say(f"  unusable: {backend['error']}")
-    capabilities = [
-        name if value is True else f"{name}={value}"
-        for name, value in (backend["capabilities"] or {"depend on the URL": True}).items()
-        if value
-    ]
-    say(f"  class: {backend['class']}")
-    say(f"  capabilities: {', '.join(capabilities) or 'none'}")
-    options = backend["options"]
+def _meaning(option: str | Option) -> str:
+    if not isinstance(option, Option):
+        return option
+    if option.secret:
+        return f"{option.help} (secret)"
+    if option.default is None or option.default is False:
+        return option.help
+    return f"{option.help} (default: {option.default})"
+
+
+def _remotes() -> Iterator[dict[str, Any]]:
+    try:
+        remotes = read_remotes()
+    except CkptfsError as error:
+        yield _entry("remote", "", error=str(error))
+        return
+    for scheme, remote in sorted(remotes.items()):
+        try:
+            refuse_shadowing(remote)
+            address = dataclasses.replace(resolve(f"{scheme}://", {}), alias=None)
+            yield _entry("remote", scheme, file=remote.file, url=str(address))
+        except CkptfsError as error:
+            yield _entry("remote", scheme, file=remote.file, error=str(error))
+
+
+def _say_entry(entry: dict[str, Any]) -> None:
+    say(_title(entry))
+    if entry["error"]:
+        return say(f"  unusable: {entry['error']}")
+    if entry["kind"] == "remote":
+        return say(f"  url: {entry['url']}")
+    say(f"  class: {entry['class']}")
+    if entry["kind"] == "backend":
+        capabilities = [
+            name if value is True else f"{name}={value}"
+            for name, value in (entry["capabilities"] or {"depend on the URL": True}).items()
+            if value
+        ]
+        say(f"  capabilities: {', '.join(capabilities) or 'none'}")
+    options = entry["options"]
     say("  options:" + (" not declared" if options is None else "" if options else " none"))
     for name, meaning in (options or {}).items():
         say(f"    {name}: {meaning}")
+
+
+def _title(entry: dict[str, Any]) -> str:
+    scheme, packages = entry["scheme"], ", ".join(entry["packages"]) or "this process"
+    if entry["kind"] == "remote":
+        return f"{scheme}://  remote from {entry['file']}" if scheme else "The file of remotes"
+    if entry["kind"] == "layer":
+        return f"{scheme}+SCHEME://  layer from {packages}"
+    suffix = "+PROTOCOL" if scheme == registry.FALLBACK_SCHEME else ""
+    return f"{scheme}{suffix}://  from {packages}"
