@@ -58,7 +58,7 @@ class CacheLayer(Layer):
     @classmethod
     def from_options(cls, inner: Storage, options: Mapping[str, Any], below: Url) -> Storage:
         # Any option may choose the place, or decide who can read it.
-        plain = str | bytes | int | float | os.PathLike
+        plain = (str, bytes, int, float, os.PathLike)
         settings = sorted((n, str(v)) for n, v in below.options.items() if isinstance(v, plain))
         name = _digest(below.scheme, below.authority, below.path, settings)
         return cls(inner, name=name, **options)
