@@ -106,6 +106,21 @@ def test_an_endless_write_does_not_starve_the_heartbeat(monkeypatch):
     assert folder.children() == {"data", "beat"}
 
 
+def test_the_heartbeat_goes_ahead_of_waiting_writes():
+    storage = limited(1)
+    folder, door = Folder(storage / "a"), gate.gate_of(storage)
+    calls = [("data", lambda: Parts([b""])), ("beat", b"")]
+    threads = [threading.Thread(target=folder.write, args=call) for call in calls]
+    with door.place(gate.Kind.STREAM):
+        for count, thread in enumerate(threads, 1):
+            thread.start()
+            while len(door._waiting) < count:
+                thread.join(0.001)
+    for thread in threads:
+        thread.join()
+    assert [call.key for call in storage.log] == ["a/beat", "a/data"]
+
+
 def test_a_failed_call_gives_its_place_back():
     folder = Folder(limited(1) / "a")
     with pytest.raises(ckptfs.NotFoundError) as kept_alive:

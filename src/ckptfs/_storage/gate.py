@@ -1,10 +1,12 @@
 """Keeps the calls in flight on one storage within its `Capabilities.concurrency`.
 
-Each try of a call takes a place at the storage's gate, in order of arrival, and so nested maps and
-the heartbeat share the limit. The hard case is a write whose parts are read from the same storage,
-from any thread, as in a copy: if such writes held all places, their reads would wait for ever.
-So a write makes its first part before it queues. If that was seen to read, such writes leave one
-place free; where there is only one, the parts are set aside in a temporary file first.
+Each try of a call takes a place at the storage's gate, so nested maps and the heartbeat share the
+limit. Brief calls go first, and the rest in order of arrival.
+
+The hard case is a write whose parts are read from the same storage, from any thread, as in a copy:
+if such writes held all places, their reads would wait for ever. So a write makes its first part
+before it queues. If that was seen to read, such writes leave one place free; where there is only
+one, the parts are set aside in a temporary file first.
 
 Two things open a single spare place beyond the limit, since the alternative is worse. One is a
 read that finds every place held by a write that is stuck waiting for a part: a deadlock that the
@@ -29,6 +31,9 @@ from ckptfs._storage.forks import ProcessLocal
 
 _DEADLOCK_SECONDS = 2.0
 _STARVATION_SECONDS = 30.0
+# Soon enough for a cleanup that listens for 5 s. Only large limits, where one more call matters
+# least, come down to it.
+_LEAST_STARVATION_SECONDS = 2.5
 _POLL_SECONDS = 0.25
 _SPOOL_PIECE_BYTES = 4 << 20
 
@@ -104,18 +109,19 @@ class Gate:
                 # The spare closes when one of the calls that made it necessary ends.
                 self._has_spare &= self._running.index(ticket) >= self._limit
                 self._running.remove(ticket)
-                self._last_turn = time.monotonic()
             elif ticket in self._waiting:
                 self._waiting.remove(ticket)
             self._admit()
 
     def _admit(self) -> None:
         while len(self._running) < self._limit + self._has_spare:
-            ticket = next(filter(self._may_start, self._waiting), None)
+            brief = (t for t in self._waiting if t.kind is Kind.BRIEF)
+            ticket = next(filter(self._may_start, itertools.chain(brief, self._waiting)), None)
             if ticket is None:
                 return
             self._waiting.remove(ticket)
             self._running.append(ticket)
+            self._last_turn = time.monotonic()
             ticket.admitted.set()
 
     def _may_start(self, ticket: _Ticket) -> bool:
@@ -132,7 +138,10 @@ class Gate:
             now = time.monotonic()
             stalled = min(now - (t.making_part_since or now) for t in self._running)
             is_deadlocked = ticket.kind is Kind.READ and stalled >= _DEADLOCK_SECONDS
-            if is_deadlocked or now - self._last_turn >= _STARVATION_SECONDS:
+            patience = _STARVATION_SECONDS
+            if ticket.kind is Kind.BRIEF:
+                patience = min(patience, max(_LEAST_STARVATION_SECONDS, patience / self._limit))
+            if is_deadlocked or now - self._last_turn >= patience:
                 self._has_spare = True
                 self._admit()
 
