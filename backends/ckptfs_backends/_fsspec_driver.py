@@ -33,6 +33,7 @@ from ckptfs import (
 ABSENT = (FileNotFoundError, NotADirectoryError, IsADirectoryError)
 OBJECT_STORES = {"abfs", "az", "gcs", "gs", "oss", "s3", "s3a"}
 
+_LONGEST_NAME = 255
 _TIME_FIELDS = ("mtime", "LastModified", "last_modified", "created")
 _BY_CLASS: dict[Any, type[StorageError]] = {
     ABSENT: NotFoundError,
@@ -230,7 +231,8 @@ class ConnectionDriver(Driver):
         pass
 
     def can_store(self, path: str) -> bool:
-        return True
+        # A server's disk takes no longer name, and servers do not all say so.
+        return all(len(os.fsencode(name)) <= _LONGEST_NAME for name in path.split("/"))
 
     def make_directory(self, path: str) -> None:
         raise NotImplementedError

@@ -62,7 +62,9 @@ class FileStorage(Storage):
         if STAGING in key:
             raise InvalidKeyError(f"{key!r}: names with {STAGING!r} are reserved")
         if not self._drivers.first.can_store(path):
-            raise InvalidKeyError(f"the filesystem may read {key!r} as a pattern or a command")
+            raise InvalidKeyError(
+                f"{key!r} is too long, or has a character that the filesystem misreads"
+            )
         write = self._write_and_rename if self._drivers.first.renames else self._upload
         write(key, path, parts)
 

@@ -38,7 +38,7 @@ class FtpDriver(ConnectionDriver):
         return client
 
     def can_store(self, path: str) -> bool:
-        return "\r" not in path and "\n" not in path
+        return super().can_store(path) and "\r" not in path and "\n" not in path
 
     def look_up(self, path: str) -> Node:
         # In this order, since some servers give a directory a size.

@@ -4,6 +4,7 @@ The filesystem's own methods wait for the reply to each 32 KiB, and cannot tell 
 """
 
 import contextlib
+import re
 import socket
 import stat
 from typing import Any
@@ -15,7 +16,9 @@ from ckptfs_backends._fsspec_driver import ConnectionDriver, Node
 
 _REQUEST_BYTES = 32 << 10  # The most that every server takes.
 _DEFAULT_TIMEOUT = 30.0
-_NO_CREDENTIALS = ("No authentication methods available", "not found in known_hosts")
+# paramiko tells these apart only by text. For a refused key it names the last format it tried.
+_BROKEN = re.compile(r"timeout|timed out|EOF|shut down")
+_REFUSED = re.compile(r"\bkey\b|authentication|known_hosts", re.IGNORECASE)
 
 
 class SftpDriver(ConnectionDriver):
@@ -32,17 +35,15 @@ class SftpDriver(ConnectionDriver):
 
     @classmethod
     def error_class(cls, error: Exception) -> type[StorageError]:
-        refusals = (paramiko.AuthenticationException, paramiko.BadHostKeyException)
+        if isinstance(error, paramiko.ssh_exception.IncompatiblePeer):
+            return StorageError
         if isinstance(error, paramiko.SSHException):
-            text = str(error)
-            if isinstance(error, refusals) and "timeout" not in text and "EOF" not in text:
-                return PermissionDeniedError
-            if "key file" in text or any(reason in text for reason in _NO_CREDENTIALS):
-                return PermissionDeniedError
-            is_lasting = isinstance(error, paramiko.ssh_exception.IncompatiblePeer)
-            return StorageError if is_lasting else TransientError
+            is_refusal = isinstance(error, paramiko.AuthenticationException)
+            is_refusal |= bool(_REFUSED.search(str(error)))
+            is_lasting = is_refusal and not _BROKEN.search(str(error))
+            return PermissionDeniedError if is_lasting else TransientError
         broken = (EOFError, paramiko.ssh_exception.NoValidConnectionsError)
-        if isinstance(error, broken) or error.args == ("Socket is closed",):
+        if isinstance(error, broken) or error.args in [("Socket is closed",), ("unexpected EOF",)]:
             return TransientError
         return super().error_class(error)
 
@@ -73,8 +74,9 @@ class SftpDriver(ConnectionDriver):
             data = bytearray()
             while piece := file.read(min(_REQUEST_BYTES, wanted - len(data))):
                 data += piece
-            # Some servers give the size of whatever has the name by now, not of the open file.
-            if len(data) != wanted or (length is None and file.read(1)):
+            # On some servers an open file follows its name, in its size or in its bytes.
+            is_torn = length is None and (file.read(1) or self.look_up(path) != node)
+            if is_torn or len(data) != wanted:
                 raise TransientError(f"{path!r} changed while it was read")
         return data
 
@@ -98,7 +100,8 @@ class SftpDriver(ConnectionDriver):
         self._sftp.mkdir(path)
 
     def remove_directory(self, path: str) -> None:
-        self._sftp.rmdir(path)
+        if self.is_directory(path):  # Some servers remove a file just as well.
+            self._sftp.rmdir(path)
 
     def close(self) -> None:
         self.filesystem.client.close()

@@ -55,8 +55,6 @@ class Service:
 def openssh(root):
     """OpenSSH's server, which lets in only a key that is made here."""
     sshd, port = program("sshd"), _free_port()
-    # Run by root, it would want a system account and a folder of its own.
-    user = "nobody" if os.geteuid() == 0 else None
     with tempfile.TemporaryDirectory() as folder:
         for name in ("host", "user"):
             key = paramiko.ECDSAKey.generate()
@@ -71,11 +69,12 @@ def openssh(root):
         if "persourcepenalties" in _text_of(sshd, "-G", "-f", os.devnull).lower():
             settings.append("PerSourcePenalties no")
         pathlib.Path(folder, "config").write_text("\n".join(settings) + "\n")
-        if user:
-            subprocess.run(["chown", "-R", "-h", user, folder, root], check=True)
-        command = [sshd, "-D", "-e", "-f", f"{folder}/config"]
-        with _running(command, lambda: _listens(port), user=user):
-            base = f"sftp://{user or getpass.getuser()}@127.0.0.1:{port}{root}"
+        command = [sshd, "-f", f"{folder}/config"]
+        # Run by root, it needs the system account and the folder that a distribution gives it.
+        if "rivilege separation" in (complaint := _text_of(*command, "-t")):
+            pytest.skip(complaint)
+        with _running([*command, "-D", "-e"], lambda: _listens(port)):
+            base = f"sftp://{getpass.getuser()}@127.0.0.1:{port}{root}"
             yield Service(root, base, f"key_filename={folder}/user&{_NO_OTHER_KEYS}", port)
 
 
@@ -125,13 +124,6 @@ def s3fs_mount(point, endpoint, key, secret, *flags):
         yield point
 
 
-@contextlib.contextmanager
-def folder_to_serve():
-    """Unlike pytest's folders, one that another user can reach. Fill it before a server starts."""
-    with tempfile.TemporaryDirectory() as folder:
-        yield pathlib.Path(folder).resolve()
-
-
 def program(name):
     return shutil.which(name) or pytest.skip(f"{name} is not on the PATH")
 
@@ -139,6 +131,7 @@ def program(name):
 def _rclone_serving(protocol, root, port, *flags):
     command = [program("rclone"), "serve", protocol, root, f"--addr=127.0.0.1:{port}"]
     command += [f"--user={USER}", f"--pass={PASSWORD}", f"--config={os.devnull}", *flags]
+    command.append("--no-unicode-normalization")
     return _running(command, lambda: _listens(port))
 
 
@@ -156,12 +149,12 @@ def _mounted(command, point, environment):
 
 
 @contextlib.contextmanager
-def _running(command, is_ready, environment=(), user=None):
+def _running(command, is_ready, environment=()):
     command = [str(word) for word in command]
     with tempfile.TemporaryFile() as log:
         variables = {n: v for n, v in os.environ.items() if not n.startswith(("AWS_", "RCLONE_"))}
         variables |= {"AWS_EC2_METADATA_DISABLED": "true", **dict(environment)}
-        process = subprocess.Popen(command, env=variables, user=user, stdout=log, stderr=log)
+        process = subprocess.Popen(command, env=variables, stdout=log, stderr=log)
         try:
             deadline = time.monotonic() + _STARTUP_SECONDS
             while not is_ready():
@@ -176,7 +169,7 @@ def _running(command, is_ready, environment=(), user=None):
 
 
 def _text_of(*command):
-    return subprocess.run(command, capture_output=True, text=True).stdout
+    return subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT).stdout.decode()
 
 
 def _listens(port):
