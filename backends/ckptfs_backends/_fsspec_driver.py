@@ -70,6 +70,8 @@ class Driver:
     """Each instance is one connection, for one thread at a time, and more can be opened."""
     streams = False
     """A file can be written piece by piece at no cost."""
+    prunes = False
+    """`remove_directory` cannot take a file that arrives meanwhile."""
     concurrency: int | None = None
 
     def __init__(self, filesystem: Any) -> None:
@@ -200,7 +202,7 @@ class MemoryDriver(Driver):
 
 
 class LocalDriver(Driver):
-    streams = True
+    streams = prunes = True
 
     def __init__(self, filesystem: Any) -> None:
         super().__init__(filesystem)
@@ -215,6 +217,13 @@ class LocalDriver(Driver):
     def remove(self, path: str) -> None:
         if self.is_link(path) or not os.path.isdir(path):
             self.filesystem.rm_file(path)
+
+    def make_directories(self, path: str) -> None:
+        with contextlib.suppress(FileExistsError):  # Made by another, and pruned again since.
+            super().make_directories(path)
+
+    def remove_directory(self, path: str) -> None:
+        self.filesystem.rmdir(path)
 
 
 class ConnectionDriver(Driver):
@@ -244,7 +253,8 @@ class ConnectionDriver(Driver):
         try:
             self.make_directory(path)
         except Exception as error:
-            if self.error_class(error) is TransientError or not self.is_directory(path):
+            # "It exists" is a vague failure. If it does not, the write will find that out.
+            if self.error_class(error) is not StorageError and not self.is_directory(path):
                 raise
 
     def is_directory(self, path: str) -> bool:

@@ -4,8 +4,8 @@ import contextlib
 import re
 import time
 import uuid
-from collections.abc import Iterable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, TypeVar
 
 from fsspec.archive import AbstractArchiveFileSystem
 from fsspec.implementations.cached import CachingFileSystem
@@ -24,9 +24,12 @@ from ckptfs import (
     UnsupportedError,
 )
 from ckptfs_backends._directories import STAGING
-from ckptfs_backends._fsspec_driver import OBJECT_STORES, Node
+from ckptfs_backends._fsspec_driver import OBJECT_STORES, Driver, Node
 from ckptfs_backends._fsspec_lending import Lender
 
+T = TypeVar("T")
+
+_TRIES = 20
 _SHARED = OBJECT_STORES | {"file", "ftp", "hdfs", "sftp", "smb", "ssh", "webdav", "webhdfs"}
 
 
@@ -35,6 +38,8 @@ class FileStorage(Storage):
         self, filesystem: Any, root: str, *, shared: bool | None, concurrency: int | None
     ) -> None:
         self._root = filesystem._strip_protocol(root) if root else filesystem.root_marker
+        self.home = ""
+        """The key of the folder that the user chose. Only directories below it are pruned."""
         self._drivers = Lender(filesystem, concurrency)
         driver = self._drivers.first
         self.capabilities = Capabilities(
@@ -93,8 +98,8 @@ class FileStorage(Storage):
 
     def delete(self, key: str) -> None:
         self._require_writable()
-        with contextlib.suppress(NotFoundError), self._drivers.lend() as driver:
-            driver.remove(self._path(key))
+        self._remove(key)
+        self._prune_above(key)
 
     def delete_tree(self, prefix: str) -> None:
         self._require_writable()
@@ -102,9 +107,10 @@ class FileStorage(Storage):
             return self.delete(prefix)
         for key, node in list(self._below(prefix)):
             if node.is_link or _is_object(key, node):
-                self.delete(key)
+                self._remove(key)
         if prefix and self._drivers.first.has_directories:
             self._remove_empty_directories(prefix)
+            self._prune_above(prefix)
 
     def sweep(self, prefix: str, older_than: float) -> None:
         for key, node in list(self._below(prefix)):
@@ -118,25 +124,25 @@ class FileStorage(Storage):
     def _write_and_rename(self, key: str, path: str, parts: Parts) -> None:
         directory, slash, _ = path.rpartition("/")
         staging = f"{directory}{slash}{STAGING}{uuid.uuid4().hex}"
+        is_staged = False
         try:
             (self._stream if self._drivers.first.streams else self._upload)(key, staging, parts)
-            with _writing(), self._drivers.lend() as driver:
+            is_staged = True
+            with self._drivers.lend() as driver:
                 driver.replace(staging, path)
-        except BaseException:
+        except BaseException as error:
             with contextlib.suppress(StorageError), self._drivers.lend() as driver:
                 driver.remove(staging)
+            if isinstance(error, NotFoundError) and is_staged:
+                raise TransientError(f"{key!r} was swept away while it was written") from None
             raise
 
     def _upload(self, key: str, path: str, parts: Parts) -> None:
         content = parts.join()
-        self._make_room(key)
-        with _writing(), self._drivers.lend() as driver:
-            driver.upload(path, content)
+        self._create(key, lambda driver: driver.upload(path, content))
 
     def _stream(self, key: str, path: str, parts: Parts) -> None:
-        self._make_room(key)
-        with _writing(), self._drivers.lend() as driver:
-            file = driver.filesystem.open(path, "wb")
+        file = self._create(key, lambda driver: driver.filesystem.open(path, "wb"))
         try:
             for part in parts:
                 with self._drivers.lend():
@@ -144,6 +150,17 @@ class FileStorage(Storage):
         finally:
             with self._drivers.lend():
                 file.close()
+
+    def _create(self, key: str, create: Callable[[Driver], T]) -> T:
+        # Someone may prune the directory between its making and its use.
+        for _ in range(_TRIES):
+            try:
+                self._make_room(key)
+                with self._drivers.lend() as driver:
+                    return create(driver)
+            except NotFoundError as error:
+                problem = error
+        raise StorageError(f"cannot create {key!r}: {problem}")
 
     def _make_room(self, key: str) -> None:
         if not self._drivers.first.has_directories:
@@ -159,14 +176,30 @@ class FileStorage(Storage):
             above = [key[: slash.start()] for slash in re.finditer("/", key)]
             if any(self._kind(ancestor) == "file" for ancestor in above):
                 raise InvalidKeyError(f"{key!r} is below a file")
-            with _writing(), self._drivers.lend() as driver:
+            with self._drivers.lend() as driver:
                 driver.make_directories(self._path(parent))
+
+    def _remove(self, key: str) -> None:
+        with contextlib.suppress(NotFoundError), self._drivers.lend() as driver:
+            driver.remove(self._path(key))
+
+    def _prune_above(self, key: str) -> None:
+        """Emptied directories would slow every later listing of their parent."""
+        start = f"{self.home}/" if self.home else ""
+        while self._drivers.first.prunes and (key := key.rpartition("/")[0]):
+            if not key.startswith(start) or not self._remove_directory(key):
+                break
+
+    def _remove_directory(self, key: str) -> bool:
+        with contextlib.suppress(StorageError), self._drivers.lend() as driver:
+            driver.remove_directory(self._path(key))
+            return True
+        return False
 
     def _remove_empty_directories(self, prefix: str) -> None:
         below = [key for key, node in self._walk(prefix) if _is_real_directory(node)]
         for key in sorted([prefix, *below], reverse=True):
-            with contextlib.suppress(StorageError), self._drivers.lend() as driver:
-                driver.remove_directory(self._path(key))
+            self._remove_directory(key)
 
     def _kind(self, key: str) -> str | None:
         with contextlib.suppress(NotFoundError), self._drivers.lend() as driver:
@@ -210,15 +243,6 @@ class FileStorage(Storage):
     def _require_writable(self) -> None:
         if self.capabilities.read_only:
             raise UnsupportedError(f"{type(self._drivers.first.filesystem).__name__} is read-only")
-
-
-@contextlib.contextmanager
-def _writing() -> Iterator[None]:
-    """In a write, something missing is a directory or a hidden file that was just removed."""
-    try:
-        yield
-    except NotFoundError as error:
-        raise TransientError(str(error)) from None
 
 
 def _keyed(prefix: str, nodes: dict[str, Node]) -> list[tuple[str, Node]]:

@@ -24,6 +24,8 @@ _LS_LINE = re.compile(r"([-a-z])\S{9}\S*\s+\d+\s+\S+\s+\S+\s+(\d+)\s+\S+\s+\S+\s
 
 
 class FtpDriver(ConnectionDriver):
+    prunes = True
+
     @classmethod
     def error_class(cls, error: Exception) -> type[StorageError]:
         if isinstance(error, ftplib.error_perm):
@@ -85,10 +87,15 @@ class FtpDriver(ConnectionDriver):
         return data
 
     def upload(self, path: str, content: bytes) -> None:
-        self._ftp.storbinary(f"STOR {path}", io.BytesIO(content), _BLOCK_BYTES)
+        with _absent_as_not_found():
+            self._ftp.storbinary(f"STOR {path}", io.BytesIO(content), _BLOCK_BYTES)
 
     def replace(self, source: str, destination: str) -> None:
-        self._ftp.rename(source, destination)
+        try:
+            self._ftp.rename(source, destination)
+        except ftplib.error_perm:
+            self.size(source)
+            raise
 
     def remove(self, path: str) -> None:
         try:

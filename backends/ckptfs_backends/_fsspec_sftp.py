@@ -22,6 +22,8 @@ _REFUSED = re.compile(r"\bkey\b|authentication|known_hosts", re.IGNORECASE)
 
 
 class SftpDriver(ConnectionDriver):
+    prunes = True
+
     def __init__(self, filesystem: Any) -> None:
         super().__init__(filesystem)
         self._sftp = filesystem.ftp

@@ -19,7 +19,10 @@ _BINARY = getattr(os, "O_BINARY", 0)
 
 CREATING = os.O_WRONLY | os.O_CREAT | os.O_EXCL | _BINARY
 
-_libc = ctypes.CDLL(None, use_errno=True) if sys.platform == "linux" else None
+try:
+    _libc = ctypes.CDLL(None, use_errno=True)
+except (OSError, TypeError):  # Windows has no C library by that name.
+    _libc = None
 _renameat2 = getattr(_libc, "renameat2", None)
 _sync_file_range = getattr(_libc, "sync_file_range", None)
 

@@ -87,11 +87,16 @@ class FsspecStorage(Storage):
             filesystem = filesystem_class(**_web_options(url))
             return cls(filesystem, root, concurrency=concurrency) / url.path[len(base) :]
 
+        from ckptfs_backends._fsspec_files import FileStorage
+
         shared = url.flag("shared") if url.options.get("shared") is not None else None
         filesystem, path = _open_filesystem(filesystem_class, protocol, url)
         # Rooted high, so that a location can reach its parent.
         key = url.path if f"/{path}".endswith(f"/{url.path}") else ""
-        return cls(filesystem, path.removesuffix(key), shared=shared, concurrency=concurrency) / key
+        storage = cls(filesystem, path.removesuffix(key), shared=shared, concurrency=concurrency)
+        if isinstance(storage._inner, FileStorage):
+            storage._inner.home = key
+        return storage / key
 
     def read(self, key: str, offset: int = 0, length: int | None = None) -> Buffer:
         return self._inner.read(key, offset, length)

@@ -265,6 +265,9 @@ class LocalStorage(Storage):
         """Removes directories that a deletion emptied, and makes the deletion durable."""
         with contextlib.suppress(OSError):
             while directory.startswith(self._home) and directory != self._home:
+                # s3fs may remove a directory that holds files, and then hides them.
+                if not self._mount.is_posix and _directories.scan(directory):
+                    break
                 os.rmdir(directory)
                 directory = os.path.dirname(directory)
         _posix.sync_directory(directory)

@@ -103,6 +103,50 @@ def test_a_key_is_a_file_or_a_directory_but_not_both(storage):
     assert keys(storage) == ["a"]
 
 
+def test_emptied_directories_go_but_not_the_one_that_was_named(tmp_path):
+    place = ckptfs.locate(f"fsspec+file://{tmp_path}/run")
+    place.storage.write(f"{place.key}/1/d/a", Parts([b"x"]))
+    place.storage.delete(f"{place.key}/1/d/a")
+    assert list(tmp_path.rglob("*")) == [tmp_path / "run"]
+
+
+def test_options_get_the_types_that_the_filesystem_wants(register):
+    class Typed(MemoryFileSystem):
+        cachable = False
+
+        def __init__(self, tries=3, ratio: float | None = None, name=None, **others):
+            given.update(others, tries=tries, ratio=ratio, name=name)
+            super().__init__()
+
+    given, protocol = {}, register(Typed)
+    query = "tries=5&ratio=0.5&name=007&password=1234&timeout=10&port=22&concurrency=3"
+    assert ckptfs.locate(f"{protocol}://a/b?{query}").storage.capabilities.concurrency == 3
+    numbers = {"tries": 5, "ratio": 0.5, "timeout": 10, "port": 22}
+    assert given == {**numbers, "name": "007", "password": "1234"}
+    for bad in ("tries=many", "timeout=-1", "concurrency=1.5"):
+        with pytest.raises(ckptfs.InvalidUrlError, match=bad.partition("=")[0]):
+            ckptfs.locate(f"{protocol}://a/b?{bad}")
+
+
+def test_a_listing_is_one_call_where_the_filesystem_has_its_own_find(tmp_path):
+    class Finding(MemoryFileSystem):
+        def find(self, path, detail):
+            calls.append("find")
+            return MemoryFileSystem().find(path, detail=detail)
+
+        def ls(self, path, detail):
+            calls.append("ls")
+            return super().ls(path, detail)
+
+    calls, storage = [], FsspecStorage(Finding(), tmp_path)
+    for key in ("1/a", "1/b/c", "1/b/d/e", "10/a"):
+        storage.write(key, Parts([b"x"]))
+    calls.clear()
+    assert keys(storage, "1") == ["1/a", "1/b/c", "1/b/d/e"]
+    assert calls == ["find"]
+    assert keys(storage, "1/a") == keys(storage, "2") == []
+
+
 def test_an_unfinished_write_is_hidden_and_swept(tmp_path):
     storage = FsspecStorage(LocalFileSystem(), tmp_path)
 
@@ -112,7 +156,7 @@ def test_an_unfinished_write_is_hidden_and_swept(tmp_path):
         storage.sweep("", older_than=3600)
         assert len(os.listdir(tmp_path / "a")) == 1
         storage.sweep("", older_than=-1)
-        assert os.listdir(tmp_path / "a") == []
+        assert os.listdir(tmp_path) == []
 
     with pytest.raises(ckptfs.TransientError):
         storage.write("a/b", Parts(parts()))

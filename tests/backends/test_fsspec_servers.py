@@ -33,8 +33,6 @@ _QUICK = (
     "delete.",
     "write.overwrite",
     "keys.object_and",
-    "keys.url",
-    "keys.white",
 )
 
 
@@ -97,18 +95,22 @@ def test_a_run_is_saved_overwritten_loaded_and_expired(service):
         for step in (1, 2):
             run.save(step, {"w": np.zeros(3)})
     ckptfs.save(service.url("run/2"), tree, overwrite=True)
-    assert os.listdir(service.root / "run") == ["2"]
+    left = [path.name for path in (service.root / "run").iterdir()]
+    if url.startswith("webdav"):  # It cannot remove a folder only if empty.
+        assert not [path for path in (service.root / "run/1").rglob("*") if path.is_file()]
+        left.remove("1")
+    assert left == ["2"]
     for where in (service.url("run/2"), service.root / "run/2"):
         np.testing.assert_array_equal(ckptfs.load(where)["w"], tree["w"])
 
 
 def test_a_wrong_login_is_a_denial_that_shows_no_secret(service, tmp_path):
-    url = service.url("a").replace("s3cr", "wrong")
+    url = service.url("a").replace("s3cr", "hunter2")
     paramiko.ECDSAKey.generate().write_private_key_file(tmp_path / "other")
     key = {"key_filename": str(tmp_path / "other")} if "key_filename" in url else {}
     with pytest.raises(ckptfs.PermissionDeniedError) as caught:
         ckptfs.load(ckptfs.locate(url, **key))
-    assert "wrong" not in str(caught.value)
+    assert "hunter2" not in str(caught.value)
 
 
 def test_a_storage_works_after_a_pickle_and_on_both_sides_of_a_fork(service):

@@ -39,7 +39,10 @@ def test_only_the_last_segment_counts(place):
     assert not place.storage.is_link(place.key)
 
 
-def test_a_linked_folder_shows_and_is_read_but_no_listing_enters_it(place):
+def test_a_linked_folder_shows_and_is_read_but_no_listing_enters_it(place, request):
+    if "rclone" in request.node.name:
+        pytest.skip("rclone's server shows links but follows none")
+
     def listed(where):
         entries = where.storage.list_objects(where.key)
         return {entry.key.removeprefix(f"{place.key}/"): entry.size for entry in entries}
