@@ -5,6 +5,7 @@ import uuid
 import pytest
 
 import ckptfs
+from ckptfs_backends.layers import _versions
 from ckptfs_conformance import ConformanceSuite
 
 
@@ -21,10 +22,13 @@ def layered(layers, url, folder):
 
 
 class TestStack(ConformanceSuite):
+    level = "checkpoint"
     listing_objects = 120
 
     @pytest.fixture
-    def storage(self, tmp_path):
+    def storage(self, tmp_path, monkeypatch):
+        # Memory's times are exact, so there is no tick to wait out after each write.
+        monkeypatch.setattr(_versions, "_FINE_TICK_SECONDS", 0)
         return layered("throttle+encrypt+cache", f"memory://{uuid.uuid4().hex}/a", tmp_path)
 
 
