@@ -3,13 +3,14 @@
 import contextlib
 import re
 import sqlite3
+from collections.abc import Iterator
 from typing import Any
 
 import ckptfs
-from ckptfs import Capabilities, Entry, Location, Parts, Storage, Url
+from ckptfs import Capabilities, Entry, Location, Parts, Storage, Url, kit
 
 _SCHEMA = "CREATE TABLE IF NOT EXISTS objects (key TEXT PRIMARY KEY, data BLOB NOT NULL)"
-_ERRORS = {
+_BY_CODE = {
     sqlite3.SQLITE_BUSY: ckptfs.TransientError,
     sqlite3.SQLITE_CONSTRAINT: ckptfs.AlreadyExistsError,
     sqlite3.SQLITE_READONLY: ckptfs.PermissionDeniedError,
@@ -25,6 +26,7 @@ class SqliteStorage(Storage):
 
     def __init__(self, path: str) -> None:
         self._path = path
+        self._errors = kit.ErrorMap({sqlite3.Error: self._translate})
         ckptfs.retry(lambda: self._run(_SCHEMA))
 
     @classmethod
@@ -35,14 +37,11 @@ class SqliteStorage(Storage):
 
     def read(self, key: str, offset: int = 0, length: int | None = None) -> bytes:
         data: bytes = self._select("data", key)
-        end = len(data) if length is None else offset + length
-        if not offset <= end <= len(data):
-            raise ckptfs.OutOfRangeError(f"{key!r} has {len(data)} bytes, not {offset} to {end}")
-        return data[offset:end]
+        return data[offset : offset + kit.check_range(key, len(data), offset, length)]
 
     def write(self, key: str, parts: Parts, *, if_absent: bool = False) -> None:
-        data = b"".join(bytes(part) for part in parts)  # Each part is copied before the next.
-        self._run(f"{'INSERT' if if_absent else 'REPLACE'} INTO objects VALUES (?, ?)", key, data)
+        verb = "INSERT" if if_absent else "REPLACE"
+        self._run(f"{verb} INTO objects VALUES (?, ?)", key, parts.join())
 
     def size(self, key: str) -> int:
         return int(self._select("length(data)", key))
@@ -57,16 +56,28 @@ class SqliteStorage(Storage):
     def delete(self, key: str) -> None:
         self._run("DELETE FROM objects WHERE key = ?", key)
 
+    def compare_and_swap(self, key: str, expected: bytes, data: bytes) -> bool:
+        sql = "UPDATE objects SET data = ? WHERE key = ? AND data = ?"
+        with self._connected() as database:
+            return database.execute(sql, (data, key, expected)).rowcount == 1
+
     def _select(self, column: str, key: str) -> Any:
         if rows := self._run(f"SELECT {column} FROM objects WHERE key = ?", key):
             return rows[0][0]
         raise ckptfs.NotFoundError(f"{key!r} does not exist")
 
     def _run(self, sql: str, *values: object) -> list[Any]:
+        with self._connected() as database:
+            return database.execute(sql, values).fetchall()
+
+    @contextlib.contextmanager
+    def _connected(self) -> Iterator[sqlite3.Connection]:
         """One statement is one transaction, on its own connection, so threads share nothing."""
-        try:
-            with contextlib.closing(sqlite3.connect(self._path, isolation_level=None)) as database:
-                return database.execute(sql, values).fetchall()
-        except sqlite3.Error as error:
-            kind = _ERRORS.get(getattr(error, "sqlite_errorcode", 0) & 0xFF, ckptfs.StorageError)
-            raise kind(f"{self._path}: {error}") from error
+        with self._errors:
+            database = sqlite3.connect(self._path, isolation_level=None)
+            with contextlib.closing(database):
+                yield database
+
+    def _translate(self, error: sqlite3.Error) -> ckptfs.StorageError:
+        kind = _BY_CODE.get(getattr(error, "sqlite_errorcode", 0) & 0xFF, ckptfs.StorageError)
+        return kind(f"{self._path}: {error}")

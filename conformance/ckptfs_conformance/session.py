@@ -14,7 +14,7 @@ from ckptfs_conformance.watchdog import Cutoff, Task
 
 QUICK_SECONDS = 40.0
 """When a quick run stops its checks. The rest of the minute is for cleaning up."""
-_MOST_LANES = 16
+_FEWEST_LANES, _MOST_LANES = 4, 16
 
 
 def run_all(
@@ -47,7 +47,9 @@ def run_quickly(
             _run_one(target, check, left_out, report)
 
     concurrency = target.location.storage.capabilities.concurrency
-    lanes = [Task(work) for _ in range(max(1, min(concurrency or _MOST_LANES, _MOST_LANES)))]
+    lanes = [
+        Task(work) for _ in range(max(_FEWEST_LANES, min(concurrency or _MOST_LANES, _MOST_LANES)))
+    ]
     try:
         for lane in lanes:
             lane.result()

@@ -17,6 +17,9 @@ FaultHook: TypeAlias = Callable[[Storage, str], AbstractContextManager[object]]
 
 DEFAULT_TIMEOUT = 60.0
 
+URL_OPTIONS = {"denied": "--denied-url", "missing_bucket": "--missing-url"}
+"""The kinds of fault for which a URL can stand in for a hook."""
+
 
 @dataclass(frozen=True)
 class Target:
@@ -66,6 +69,11 @@ class Target:
         capabilities = self.location.storage.capabilities
         if need == "writable":
             return "the backend is read_only" if capabilities.read_only else None
+        if need == "timeout":
+            return None if self.fault_hook else "needs a fault hook"
+        if need in URL_OPTIONS:
+            has_means = self.fault_hook or self.failing_urls.get(need)
+            return None if has_means else f"needs {URL_OPTIONS[need]} or a fault hook"
         if need == "thorough":
             return None if self.effort.is_thorough else "needs --thorough"
         return None if getattr(capabilities, need) else f"the backend does not claim {need}"

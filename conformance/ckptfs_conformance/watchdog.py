@@ -124,6 +124,10 @@ class Watchdog:
         """Announces that calls may move an object of this size."""
         self._largest = max(self._largest, nbytes)
 
+    def lift_cutoff(self) -> None:
+        """For a check that has begun to clean up after itself."""
+        self._cutoff = Cutoff()
+
     def sleep(self, seconds: float) -> None:
         with self.allowing(seconds):
             time.sleep(seconds)

@@ -1,6 +1,7 @@
 """Runs the code of docs/writing-a-backend.md, and holds docs/conformance.md to the checks."""
 
 import re
+import shlex
 import sys
 import tomllib
 from pathlib import Path
@@ -41,9 +42,9 @@ def test_backend_passes_its_test_file(project):
 def test_command_finds_the_entry_point(project):
     (toml,), (command,) = blocks("toml"), blocks("sh")
     install(project, "shelf", tomllib.loads(toml)["project"]["entry-points"]["ckptfs.backends"])
-    program, *arguments = command.split()
-    output = run_python(project, Path(sys.executable).with_name(program), *arguments, "-k", "read.")
-    assert "shelf://top conforms" in output
+    program, *arguments = shlex.split(command)
+    output = run_python(project, Path(sys.executable).with_name(program), *arguments, "-k", "denied")
+    assert "shelf://top" in output and "1 passed, 0 failed" in output
 
 
 def test_every_check_is_documented():

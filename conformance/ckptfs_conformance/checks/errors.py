@@ -16,6 +16,7 @@ from ckptfs import (
 )
 from ckptfs_conformance.check import Check, check
 from ckptfs_conformance.sandbox import Sandbox
+from ckptfs_conformance.target import URL_OPTIONS
 from ckptfs_conformance.verdicts import (
     CannotRun,
     Raised,
@@ -91,7 +92,7 @@ def _swap(box: Sandbox, name: str) -> None:
 
 def _require_refusals(box: Sandbox, kind: str, where: str | Location) -> None:
     """At a place that is denied or missing as a whole, no call has an answer."""
-    option = "--denied-url" if kind == "denied" else "--missing-url"
+    option = URL_OPTIONS[kind]
     with contextlib.ExitStack() as stack, circumstance(f"at the {option}"):
         try:
             location = box.without_retries().call("from_url", lambda: ckptfs.locate(where))
@@ -151,21 +152,20 @@ def _returns(call: Callable[[], object]) -> bool:
     return True
 
 
-def _fault(kind: str, what: str, error: str, means: str) -> Check:
+def _fault(kind: str, what: str, error: str) -> Check:
     describe = check(
         f"errors.{kind}",
         rule=f'{what} raises a StorageError. It is never "not found", an empty listing or success.',
         harm="A run seems to have no checkpoint, so training starts again from step 0.",
         fix=f"Raise {error}, also while a listing is iterated. Keep NotFoundError for the one "
         "answer that says that the key is missing.",
+        needs=(kind,),
         given=lambda: _OBJECTS,
     )
 
     def body(box: Sandbox) -> None:
         if where := box.target.failing_urls.get(kind):
             _require_refusals(box, kind, where)
-        elif not box.target.fault_hook:
-            raise Skip(f"needs {means}")
         if box.target.fault_hook:
             with contextlib.suppress(*([Skip] if where else [])):
                 _require_honest(box, kind)
@@ -173,8 +173,6 @@ def _fault(kind: str, what: str, error: str, means: str) -> Check:
     return describe(body)
 
 
-denied = _fault("denied", "A denial", "PermissionDeniedError", "--denied-url or a fault hook")
-timeout = _fault("timeout", "A time-out", "TransientError", "a fault hook")
-missing_bucket = _fault(
-    "missing_bucket", "A missing bucket", "StorageError", "--missing-url or a fault hook"
-)
+denied = _fault("denied", "A denial", "PermissionDeniedError")
+timeout = _fault("timeout", "A time-out", "TransientError")
+missing_bucket = _fault("missing_bucket", "A missing bucket", "StorageError")

@@ -61,7 +61,8 @@ def distinct_paths(box: Sandbox) -> str:
             if not used:
                 raise Skip("the backend's URLs take no further path")
     finally:
-        for path in used:
+        box.watchdog.lift_cutoff()
+        for path in reversed(used):
             with contextlib.suppress(Raised), _opened(box, path) as place:
                 if place:
                     place.delete(name)
