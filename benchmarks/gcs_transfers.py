@@ -11,6 +11,7 @@ its usual HTTP path, with no checksum, and it takes dummy keys. ckptfs also sums
 import argparse
 import os
 import pathlib
+import ssl
 import statistics
 import tempfile
 import time
@@ -45,7 +46,10 @@ def ours(endpoint: str, nbytes: int) -> dict[str, Transfer]:
         for offset in range(0, nbytes, REQUEST):
             storage.read_into("a", [buffer], offset)
 
-    return {"up": lambda buffer: storage.write("a", Parts(_parts(buffer, nbytes))), "down": download}
+    return {
+        "up": lambda buffer: storage.write("a", Parts(_parts(buffer, nbytes))),
+        "down": download,
+    }
 
 
 def theirs(endpoint: str, nbytes: int) -> dict[str, Transfer]:
@@ -101,6 +105,7 @@ def main() -> None:
         os.environ.update(SSL_CERT_FILE=str(certificate), no_proxy="127.0.0.1")
         with serving(certificate) as endpoint, ThreadPoolExecutor(THREADS) as pool:
             clients = {"ckptfs": ours(endpoint, nbytes), "obstore": theirs(endpoint, nbytes)}
+            print(ssl.OPENSSL_VERSION)
             print(f"{'':14}{'CPU s/GiB':>10}{'busiest thread':>16}{'GB/s':>8}")
             for direction in ("up", "down"):
                 runs: dict[str, list[Figures]] = {name: [] for name in clients}

@@ -13,7 +13,6 @@ from ckptfs_backends._buckets import CHUNK_BYTES, is_transient, missing_bucket, 
 from ckptfs_backends._gcs_client import Client, Reply
 
 _INCOMPLETE = 308
-_CACHED_BYTES = 256 << 10
 
 
 class Upload:
@@ -55,7 +54,7 @@ class Upload:
         """Yields `(chunk, is_last)`, and keeps the checksum of all that it has yielded.
 
         Unlike `Parts.chunks` it fills one buffer again and again, which costs far less than fresh
-        memory, and it sums each piece while that is in the processor's cache.
+        memory, and it knows the last chunk without holding the next.
         """
         buffer, filled = bytearray(), 0
         for part in parts:
@@ -64,7 +63,7 @@ class Upload:
                 if filled == CHUNK_BYTES:
                     yield memoryview(buffer), False
                     filled = 0
-                count = min(len(rest), CHUNK_BYTES - filled, _CACHED_BYTES)
+                count = min(len(rest), CHUNK_BYTES - filled)
                 if len(buffer) < CHUNK_BYTES:
                     buffer += rest[:count]
                 else:

@@ -2,12 +2,13 @@
 
 import asyncio
 import contextlib
-import json
+import gzip
 import random
 import subprocess
 import sys
 import time
 
+import numpy as np
 import pytest
 
 import ckptfs
@@ -185,63 +186,65 @@ def test_a_denial_says_that_the_request_was_anonymous(gcs, gcs_server):
             call()
 
 
-@pytest.fixture
-def default_credentials(gcs_server, monkeypatch, tmp_path):
-    """Opens a storage that looks for the usual credentials, which plain HTTP never does."""
-    from gcsfs.credentials import GoogleCredentials
+def test_a_reply_to_the_last_chunk_that_is_cut_short_is_asked_for_again(gcs, gcs_server):
+    respond, cuts = gcs_server.respond, [10]
 
-    from ckptfs_backends._gcs_client import Client
+    def cut_once(request):
+        response = respond(request)
+        if request.method == "PUT" and response.status == 200 and cuts:
+            return Response(200, response.body[: cuts.pop()])
+        return response
 
-    monkeypatch.setattr(GoogleCredentials, "tokens", {}, raising=False)
-    monkeypatch.setenv("GOOGLE_APPLICATION_CREDENTIALS", str(tmp_path / "key.json"))
-    gcs_server.token = "issued"
-
-    def open_storage():
-        storage = GcsStorage("bucket", endpoint=gcs_server.endpoint)
-        storage._client = Client(gcs_server.endpoint, None, "other-project", False, 30)
-        return contextlib.closing(storage)
-
-    return open_storage
+    gcs_server.respond = cut_once
+    gcs.write("a", Parts([DATA]), if_absent=True)
+    assert not cuts and gcs.read("a") == DATA
 
 
-def write_key_file(server, path, status=200):
-    """A service account whose tokens come from the test server."""
-    from cryptography.hazmat.primitives import serialization as pem
-    from cryptography.hazmat.primitives.asymmetric import rsa
-
-    key = rsa.generate_private_key(65537, 2048)
-    text = key.private_bytes(pem.Encoding.PEM, pem.PrivateFormat.PKCS8, pem.NoEncryption())
-    account = {"type": "service_account", "project_id": "own", "client_email": "a@own.invalid"}
-    account.update(private_key=text.decode(), token_uri=f"{server.endpoint}/token")
-    path.write_text(json.dumps(account))
-    grant = {"access_token": "issued", "expires_in": 3600} if status == 200 else {"error": "no"}
-    respond = server.respond
-    server.respond = lambda request: (
-        Response(status, json.dumps(grant).encode())
-        if request.path == "/token"
-        else respond(request)
+def test_a_server_may_leave_out_a_size_of_zero(gcs, gcs_server):
+    gcs_server.put("p/a", b"")
+    respond = gcs_server.respond
+    gcs_server.respond = lambda request: Response(
+        200, respond(request).body.replace(b'"size": "0", ', b"")
     )
+    assert gcs.size("p/a") == 0
+    assert [entry.size for entry in gcs.list_objects("p")] == [0]
 
 
-def test_says_when_no_credentials_were_found(default_credentials):
-    advice = "No Google credentials were found.*gcloud auth"
-    with default_credentials() as gcs, pytest.raises(ckptfs.PermissionDeniedError, match=advice):
-        gcs.read("a")
+@pytest.mark.parametrize("transcodes", [True, False])
+def test_a_checkpoint_uploaded_with_gzip_encoding(gcs, gcs_server, transcodes):
+    tree = {"a": np.zeros(50_000), "b": np.arange(50_000)}
+    ckptfs.save(gcs / "c", tree)
+    sizes = {entry.key: entry.size for entry in gcs.list_objects("c")}
+    largest = max(sizes, key=sizes.get)
+    tail = gcs.read(largest, sizes[largest] - 9)
+    for key in sizes:
+        gcs_server.put(key, gzip.compress(gcs.read(key)))
+        gcs_server.buckets["bucket"][key].encoding = "gzip"
+    gcs_server.transcodes = transcodes
+    assert ckptfs.verify(gcs / "c").problems == []
+    np.testing.assert_equal(ckptfs.load(gcs / "c"), tree)
+    assert {entry.key: entry.size for entry in gcs.list_objects("c")} == sizes
+    assert gcs.read(largest, sizes[largest] - 9, 9) == tail
+    with pytest.raises(ckptfs.OutOfRangeError):
+        gcs.read(largest, sizes[largest], 1)
 
 
-def test_default_credentials_are_found_once(default_credentials, gcs_server, tmp_path):
-    write_key_file(gcs_server, tmp_path / "key.json")
-    for _ in range(2):
-        with default_credentials() as gcs:
-            assert not gcs.exists("a")
-    assert [request.path for request in gcs_server.log].count("/token") == 1
+def test_a_swap_that_arrives_late_changes_nothing(gcs, gcs_server):
+    gcs_server.put("a", b"old")
+    gcs_server.fault_for = lambda r: gcs_server.put("a", b"rival") if r.method == "POST" else None
+    assert not gcs.compare_and_swap("a", b"old", b"new")
+    assert gcs.read("a") == b"rival"
 
 
-def test_a_revoked_key_is_a_denial(gcs_server, tmp_path):
-    write_key_file(gcs_server, tmp_path / "key.json", status=400)
-    gcs = ckptfs.locate(gcs_server.url(), token=tmp_path / "key.json").storage
-    with pytest.raises(ckptfs.PermissionDeniedError, match="could not be refreshed"):
-        gcs.read("a")
+def test_parts_may_reuse_and_resize_one_buffer(gcs):
+    def parts():
+        buffer = bytearray()
+        for start in range(0, len(DATA), 700_001):
+            buffer[:] = DATA[start : start + 700_001]
+            yield buffer
+
+    gcs.write("a", Parts(parts()))
+    assert gcs.read("a") == DATA
 
 
 def test_requester_pays_bills_the_project(gcs_server):
@@ -267,6 +270,8 @@ def test_storage_emulator_host(gcs_server, monkeypatch, scheme):
     [
         ({"timeout": "soon"}, "timeout"),
         ({"timeout": 0}, "timeout"),
+        ({"concurrency": "0"}, "concurrency"),
+        ({"concurrency": 2.5}, "whole number"),
         ({"endpoint": "127.0.0.1:1"}, "endpoint"),
         ({"anonymous": "maybe"}, "true or false"),
         ({"anonymous": True, "token": "t"}, "not both"),

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import ckptfs
+from ckptfs_backends._buckets import default_concurrency
 
 TREE = {"weights": np.arange(3_000_000, dtype=np.float32), "nested": {"a b%": np.ones(3), "n": 7}}
 
@@ -25,3 +26,18 @@ def test_saving_to_a_web_server_is_refused(file_server):
     with pytest.raises(ckptfs.UnsupportedError, match="read-only"):
         ckptfs.save(f"{file_server.endpoint}/a", TREE)
     assert not file_server.log
+
+
+@pytest.mark.parametrize("scheme", ["gs", "s3", "az"])
+def test_concurrency_is_an_option(scheme, s3_endpoint, s3_credentials, no_azure_settings):
+    url = f"{scheme}://bucket/a?endpoint={s3_endpoint}&anonymous=true"
+    assert ckptfs.locate(url).storage.capabilities.concurrency == default_concurrency()
+    assert ckptfs.locate(f"{url}&concurrency=3").storage.capabilities.concurrency == 3
+    with pytest.raises(ckptfs.InvalidUrlError, match="concurrency"):
+        ckptfs.locate(f"{url}&concurrency=0")
+
+
+@pytest.mark.parametrize(("cores", "expected"), [(None, 16), (2, 16), (32, 64), (240, 128)])
+def test_the_default_concurrency_grows_with_the_cores(monkeypatch, cores, expected):
+    monkeypatch.setattr("os.cpu_count", lambda: cores)
+    assert default_concurrency() == expected

@@ -4,6 +4,7 @@ import contextlib
 import random
 import subprocess
 import sys
+from dataclasses import replace
 
 import pytest
 
@@ -203,3 +204,50 @@ def test_names_the_extra_when_obstore_is_missing(s3_url):
     script = "import sys, ckptfs; sys.modules['obstore'] = None; ckptfs.locate(sys.argv[1])"
     result = subprocess.run([sys.executable, "-c", script, s3_url], capture_output=True, text=True)
     assert "BackendError: s3:// needs obstore: pip install 'ckptfs[s3]'" in result.stderr
+
+
+def test_a_swap_that_arrives_late_changes_nothing(place, s3_proxy, s3_endpoint):
+    s3, rival = place.storage, boto_client(s3_endpoint)
+    s3.write(place.key, Parts([b"first"]))
+    assert s3.compare_and_swap(place.key, b"first", b"old")
+
+    def overtake(request):
+        if request.method == "PUT":
+            rival.put_object(Bucket="bucket", Key=place.key, Body=b"rival")
+
+    s3_proxy.fault_for = overtake
+    assert not s3.compare_and_swap(place.key, b"old", b"new")
+    assert s3.read(place.key) == b"rival"
+
+
+@pytest.mark.parametrize("refuses", [True, False], ids=["refused", "ignored"])
+def test_a_server_without_if_match_cannot_swap(place, s3_proxy, refuses, monkeypatch):
+    monkeypatch.setattr("ckptfs_backends._s3_servers._swapping", {"": True})
+    forward = s3_proxy.respond
+
+    def respond(request):
+        if refuses and "If-Match" in request.headers:
+            return Response(501, b"<Error><Code>NotImplemented</Code></Error>")
+        del request.headers["If-Match"]
+        return forward(request)
+
+    s3_proxy.respond = respond
+    place.storage.write(place.key, Parts([b"old"]))
+    with pytest.raises(ckptfs.UnsupportedError):
+        place.storage.compare_and_swap(place.key, b"old", b"new")
+    assert place.storage.read(place.key) == b"old"
+
+
+def test_a_range_may_come_with_status_200(place, s3_proxy):
+    place.storage.write(place.key, Parts([DATA[:1000]]))
+    forward = s3_proxy.respond
+
+    def respond(request):
+        response = forward(request)
+        return replace(response, status=200) if response.status == 206 else response
+
+    s3_proxy.respond = respond
+    assert place.storage.read(place.key, 10, 20) == DATA[10:30]
+    assert place.storage.read(place.key, 990) == DATA[990:1000]
+    with pytest.raises(ckptfs.OutOfRangeError):
+        place.storage.read(place.key, 990, 11)

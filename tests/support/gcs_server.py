@@ -6,6 +6,7 @@ It enforces preconditions, checksums, chunk alignment, ranges and names, and pag
 
 import argparse
 import base64
+import gzip
 import itertools
 import json
 import re
@@ -36,6 +37,7 @@ class Blob:
         self.bucket, self.name = bucket, name
         self.size = self.generation = self._crc = 0
         self.updated = ""
+        self.encoding: str | None = None
         self._file = tempfile.SpooledTemporaryFile(4 << 20)  # noqa: SIM115
         self._lock = threading.Lock()
         self.append(content)
@@ -61,7 +63,10 @@ class Blob:
 
     def resource(self) -> dict[str, str]:
         names = "bucket", "name", "size", "generation", "updated", "crc32c"
-        return {"kind": "storage#object", **{name: str(getattr(self, name)) for name in names}}
+        fields = {name: str(getattr(self, name)) for name in names}
+        if self.encoding:
+            fields["contentEncoding"] = self.encoding
+        return {"kind": "storage#object", **fields}
 
 
 @dataclass
@@ -77,7 +82,9 @@ class GcsServer(LoopbackServer):
     """Has one bucket, "bucket", at first.
 
     `page_size` caps a listing's pages. With `token` set, requests must carry it. With
-    `chunk_limit` set, no more than that of each chunk is kept, as GCS is free to do.
+    `chunk_limit` set, no more than that of each chunk is kept, as GCS is free to do. An object with
+    gzip encoding is served whole and unzipped or, without `transcodes`, as it is stored, which is
+    what `Cache-Control: no-transform` brings about.
     """
 
     def __init__(self, port: int = 0) -> None:
@@ -87,6 +94,7 @@ class GcsServer(LoopbackServer):
         self.page_size = 1000
         self.token: str | None = None
         self.chunk_limit: int | None = None
+        self.transcodes = True
         self._generations = itertools.count(1)
         self._lock = threading.Lock()
 
@@ -141,7 +149,11 @@ class GcsServer(LoopbackServer):
             raise Refusal(405, "Method not allowed")
         if request.query.get("alt") != "media":
             return _json(200, blob.resource())
+        if blob.encoding and self.transcodes:
+            return Response(200, gzip.decompress(blob.read(0, blob.size)))
         response = ranged(request, blob.size, blob.read)
+        if blob.encoding and response.status != 416:
+            response.headers["Content-Encoding"] = blob.encoding
         response.headers["X-Goog-Hash"] = f"crc32c={blob.crc32c}"
         return response
 
@@ -186,7 +198,8 @@ class GcsServer(LoopbackServer):
         self._check_precondition(self.buckets[bucket].get(name), query)
         identity = uuid.uuid4().hex
         self.sessions[identity] = Session(blob, query, metadata.get("crc32c"))
-        location = f"http://{request.headers['Host']}{request.target}&upload_id={identity}"
+        origin = f"{self.endpoint.partition(':')[0]}://{request.headers['Host']}"
+        location = f"{origin}{request.target}&upload_id={identity}"
         return Response(200, headers={"Location": location})
 
     def _continue_upload(self, request: Request) -> Response:

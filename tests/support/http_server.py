@@ -4,10 +4,12 @@ import collections
 import contextlib
 import http.server
 import itertools
+import os
 import random
 import re
 import socket
 import socketserver
+import ssl
 import struct
 import threading
 from collections.abc import Callable, Iterable, Mapping
@@ -66,6 +68,15 @@ class LoopbackServer:
     def interrupted(self, request: Request) -> None:
         """Sees the part of a request that arrived before its connection broke."""
 
+    def use_tls(self, certificate: os.PathLike[str]) -> None:
+        """Speaks HTTPS, with the key and certificate in one file. Call it before serving."""
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+        context.load_cert_chain(certificate)
+        self._server.socket = context.wrap_socket(
+            self._server.socket, server_side=True, do_handshake_on_connect=False
+        )
+        self.endpoint = self.endpoint.replace("http:", "https:")
+
     def inject_faults(self, rate: float, seed: int = 0, kinds: Iterable[str] = FAULTS) -> None:
         """Fails that share of requests from now on, taking the kinds in turn."""
         draws, turns = random.Random(seed), itertools.cycle(kinds)
@@ -104,7 +115,7 @@ class _Handler(http.server.BaseHTTPRequestHandler):
     disable_nagle_algorithm = True
 
     def handle(self) -> None:
-        with contextlib.suppress(ConnectionError):
+        with contextlib.suppress(ConnectionError, ssl.SSLError):
             super().handle()
 
     def serve(self) -> None:

@@ -1,0 +1,181 @@
+"""Making a client of Microsoft's SDK that tries nothing twice, and reading its errors."""
+
+import inspect
+import logging
+import re
+import ssl
+from collections.abc import Mapping
+from typing import Any
+
+import requests
+import urllib3
+from azure.core import exceptions
+from azure.core.pipeline.transport import RequestsTransport
+from azure.storage.blob import ContainerClient
+
+from ckptfs import (
+    AlreadyExistsError,
+    InvalidKeyError,
+    InvalidUrlError,
+    NotFoundError,
+    PermissionDeniedError,
+    StorageError,
+    TransientError,
+    kit,
+)
+from ckptfs_backends._azure_options import IDENTITY_OPTIONS
+from ckptfs_backends._buckets import CHUNK_BYTES, check_endpoint, missing_bucket
+
+_PIECE_BYTES = 256 << 10
+_SIGNATURE = re.compile(r"(?<=\bsig=)[^&\s\"']+")
+_BY_CODE: dict[str, type[StorageError]] = {
+    "BlobAlreadyExists": AlreadyExistsError,
+    "BlobNotFound": NotFoundError,
+    # Another writer committed the blob, which drops the blocks that we had staged.
+    "InvalidBlockList": TransientError,
+    "InvalidResourceName": InvalidKeyError,
+    "Md5Mismatch": TransientError,
+    "PathNotFound": NotFoundError,
+    "PublicAccessNotPermitted": PermissionDeniedError,
+    # What a private container says to an anonymous request.
+    "ResourceNotFound": PermissionDeniedError,
+}
+
+
+def connect(container: str, options: Mapping[str, Any]) -> ContainerClient:
+    session = requests.Session()
+    for scheme in ("http://", "https://"):
+        # Only a cap on idle connections. The SDK's own is ten, and it warns about each one more.
+        session.mount(scheme, requests.adapters.HTTPAdapter(pool_maxsize=1024))
+    transport = RequestsTransport(
+        session=session,
+        connection_timeout=options.get("connection_timeout", options["timeout"]),
+        read_timeout=options["timeout"],
+        connection_data_block_size=_PIECE_BYTES,
+    )
+    settings: dict[str, Any] = {
+        "transport": transport,
+        "retry_total": 0,
+        "max_single_get_size": CHUNK_BYTES,
+        "location_mode": options.get("location_mode", "primary"),
+    }
+    try:
+        if text := options.get("connection_string"):
+            return ContainerClient.from_connection_string(text.strip(), container, **settings)
+        url = _account_url(options)
+        return ContainerClient(url, container, _credential(url, options), **settings)
+    except InvalidUrlError:
+        raise
+    except (ValueError, TypeError, KeyError) as error:
+        # Only the type, since the text may quote the credentials.
+        problem = type(error).__name__
+    what = "connection string is" if "connection_string" in options else "credentials are"
+    raise InvalidUrlError(f"the Azure {what} not valid ({problem})")
+
+
+def error_map(container: str, options: Mapping[str, Any]) -> kit.ErrorMap:
+    def answered(error: exceptions.HttpResponseError) -> StorageError:
+        status, code = error.status_code or 0, getattr(error, "error_code", None)
+        code = str(getattr(code, "value", code) or "")
+        if status < 300:
+            return broken(error)
+        if code in ("ContainerNotFound", "FilesystemNotFound"):
+            return missing_bucket(container, "container")
+        usual = StorageError if status in (404, 412) else type(kit.error_for_status(status))
+        cls = AlreadyExistsError if code == "ConditionNotMet" else _BY_CODE.get(code, usual)
+        # The lines after the first repeat the request.
+        reason = _SIGNATURE.sub("[redacted]", str(error.message).partition("\n")[0])
+        return cls(f"Azure answered {status} {code}: {reason}")
+
+    def refused(error: exceptions.ClientAuthenticationError) -> StorageError:
+        if getattr(error, "error_code", None):
+            return answered(error)
+        return PermissionDeniedError(
+            f"no Azure credentials were accepted ({type(error).__name__}). Set "
+            "AZURE_STORAGE_CONNECTION_STRING, run `az login`, or add anonymous=true"
+        )
+
+    def broken(error: BaseException) -> StorageError:
+        # Named and not quoted, since the text holds the URL with its signature.
+        while cause := _cause_of(error):
+            if isinstance(error, ssl.SSLCertVerificationError):
+                break
+            error = cause
+        if isinstance(error, ssl.SSLCertVerificationError):
+            return StorageError(f"the Azure endpoint is not trusted: {error.verify_message}")
+        reason = "timed out" if isinstance(error, TimeoutError) else type(error).__name__
+        return TransientError(f"the connection to Azure failed: {reason}")
+
+    rules: dict[type[Exception], Any] = {
+        exceptions.ClientAuthenticationError: refused,
+        exceptions.HttpResponseError: answered,
+        exceptions.ServiceRequestError: broken,
+        exceptions.ServiceResponseError: broken,
+        requests.RequestException: broken,
+        urllib3.exceptions.HTTPError: broken,
+        exceptions.AzureError: lambda error: StorageError(
+            f"no request to Azure could be made ({type(error).__name__}); check the credentials"
+        ),
+    }
+    names = ("account_key", "sas_token", "client_secret", "credential")
+    return kit.ErrorMap(rules, secrets=map(options.get, names))
+
+
+def _cause_of(error: BaseException) -> BaseException | None:
+    return getattr(error, "inner_exception", None) or error.__cause__ or error.__context__
+
+
+def _account_url(options: Mapping[str, Any]) -> str:
+    if "endpoint" in options:
+        return check_endpoint(options["endpoint"])
+    if not re.fullmatch(r"[A-Za-z0-9-]+", options.get("account_name", "")):
+        raise InvalidUrlError(
+            "az:// needs a storage account: give the option 'account_name', or set "
+            "AZURE_STORAGE_ACCOUNT_NAME or AZURE_STORAGE_CONNECTION_STRING"
+        )
+    host = options.get("account_host") or f"{options['account_name']}.blob.core.windows.net"
+    return check_endpoint(f"https://{host}")
+
+
+def _credential(url: str, options: Mapping[str, Any]) -> Any:
+    if (given := options.get("credential")) is not None:
+        is_async = inspect.iscoroutinefunction(getattr(given, "get_token", None))
+        return _Blocking(given) if is_async else given
+    if key := options.get("account_key"):
+        account = options.get("account_name")
+        return {"account_name": account, "account_key": key} if account else key
+    if signature := options.get("sas_token"):
+        return signature
+    if url.startswith("http:") or (options["anonymous"] and "client_id" not in options):
+        return None
+    from azure import identity
+
+    if "client_id" in options:
+        names = ("tenant_id", "client_id", "client_secret")
+        if not all(map(options.get, names)):
+            raise InvalidUrlError(
+                "a service principal needs tenant_id, client_id and client_secret"
+            )
+        return identity.ClientSecretCredential(*(options[name] for name in names))
+    chosen = {name: options[name] for name in IDENTITY_OPTIONS if name in options}
+    return identity.DefaultAzureCredential(**chosen)
+
+
+class _Blocking:
+    """A credential of `azure.identity.aio`, which adlfs asks for, as a synchronous one."""
+
+    def __init__(self, credential: Any) -> None:
+        self._credential = credential
+
+    def get_token(self, *scopes: str, **options: Any) -> Any:
+        return kit.run_async(self._credential.get_token(*scopes, **options))
+
+
+def _hide_signatures(record: logging.LogRecord) -> bool:
+    if _SIGNATURE.search(message := record.getMessage()):
+        record.msg, record.args = _SIGNATURE.sub("[redacted]", message), ()
+    return True
+
+
+# urllib3 logs each URL at the level DEBUG, and a shared access signature is part of it.
+logging.getLogger("urllib3.connectionpool").addFilter(_hide_signatures)

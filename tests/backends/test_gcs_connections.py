@@ -1,0 +1,116 @@
+"""The GCS client's own HTTP: TLS, proxies, redirects, and the threads that do the work."""
+
+import contextlib
+import os
+import socket
+import socketserver
+import threading
+
+import pytest
+
+import ckptfs
+from benchmarks.discarding_server import write_certificate
+from ckptfs import Parts
+from ckptfs_backends.gcs import GcsStorage
+from tests.support.gcs_server import GcsServer
+from tests.support.http_server import Response
+
+
+class Proxy(socketserver.ThreadingTCPServer):
+    """Passes each connection on to one port of this machine, and notes how it began."""
+
+    daemon_threads = True
+
+    def __init__(self, endpoint):
+        super().__init__(("127.0.0.1", 0), None)
+        self.endpoint, self.heads = endpoint, []
+
+    def finish_request(self, client, address):
+        self.heads.append(head := client.recv(1 << 16))
+        port = int(self.endpoint.rpartition(":")[2])
+        with socket.create_connection(("127.0.0.1", port)) as server:
+            if head.startswith(b"CONNECT"):
+                client.sendall(b"HTTP/1.1 200 OK\r\n\r\n")
+            else:
+                server.sendall(head.replace(self.endpoint.encode(), b"", 1))
+            threading.Thread(target=pump, args=(server, client), daemon=True).start()
+            pump(client, server)
+
+
+def pump(source, sink):
+    with contextlib.suppress(OSError):
+        while piece := source.recv(1 << 16):
+            sink.sendall(piece)
+
+
+@pytest.fixture(params=["http", "https"])
+def server(request, tmp_path, monkeypatch):
+    for name in [name for name in os.environ if name.lower().endswith("_proxy")]:
+        monkeypatch.delenv(name)
+    server = GcsServer()
+    if request.param == "https":
+        write_certificate(tmp_path / "tls.pem")
+        server.use_tls(tmp_path / "tls.pem")
+        monkeypatch.setenv("SSL_CERT_FILE", str(tmp_path / "tls.pem"))
+    server.put("a", b"content")
+    with server:
+        yield server
+
+
+def opened(server, **options):
+    options = options or {"anonymous": True}
+    return contextlib.closing(GcsStorage("bucket", endpoint=server.endpoint, **options))
+
+
+@pytest.mark.parametrize("bypassed", [False, True])
+def test_proxy_variables(server, monkeypatch, bypassed):
+    with Proxy(server.endpoint) as proxy:
+        threading.Thread(target=proxy.serve_forever, args=(0.01,), daemon=True).start()
+        variable = f"{server.endpoint.partition(':')[0]}_proxy".upper()
+        monkeypatch.setenv(variable, f"http://me:p%40ss@127.0.0.1:{proxy.server_address[1]}")
+        monkeypatch.setenv("NO_PROXY", "127.0.0.1" if bypassed else "")
+        with opened(server) as gcs:
+            assert gcs.read("a") == b"content"
+        proxy.shutdown()
+    credentials = b"Proxy-Authorization: Basic bWU6cEBzcw=="
+    assert [credentials in head for head in proxy.heads] == ([] if bypassed else [True])
+
+
+def test_transfers_share_one_connection_on_the_calling_thread(server, monkeypatch):
+    connect, threads = socket.create_connection, []
+
+    def noting(*args, **options):
+        threads.append(threading.current_thread())
+        return connect(*args, **options)
+
+    monkeypatch.setattr(socket, "create_connection", noting)
+    data, target = os.urandom(9 << 20), bytearray(5 << 20)
+    with opened(server) as gcs:
+        gcs.write("b", Parts([data]))
+        gcs.read_into("b", [memoryview(target)], 3)
+        gcs.delete("b")
+        assert not gcs.exists("b")
+    assert target == data[3 : 3 + len(target)]
+    assert threads == [threading.current_thread()]
+
+
+@pytest.mark.parametrize("server", ["https"], indirect=True)
+def test_an_unknown_certificate_is_final(server, monkeypatch):
+    monkeypatch.delenv("SSL_CERT_FILE")
+    with opened(server) as gcs, pytest.raises(ckptfs.StorageError, match="not trusted") as caught:
+        gcs.read("a")
+    assert not isinstance(caught.value, ckptfs.TransientError)
+
+
+def test_a_reply_that_ends_early_is_never_data(server):
+    server.fault_for = lambda request: "short"
+    with opened(server) as gcs, pytest.raises(ckptfs.TransientError, match="IncompleteRead"):
+        gcs.read("a")
+
+
+def test_a_redirect_is_followed_without_the_token(server, gcs_server):
+    gcs_server.respond = lambda r: Response(302, b"moved", {"Location": server.endpoint + r.target})
+    with opened(gcs_server, token="secret") as gcs:
+        assert gcs.read("a") == b"content"
+    assert gcs_server.log[0].headers["Authorization"] == "Bearer secret"
+    assert "Authorization" not in server.log[0].headers

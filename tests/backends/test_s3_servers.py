@@ -1,0 +1,58 @@
+"""The S3 backend on real servers, each of which departs from S3 in its own way."""
+
+import contextlib
+
+import numpy as np
+import pytest
+
+import ckptfs
+from ckptfs import Parts
+from ckptfs_conformance import ConformanceSuite
+from tests.support.servers import fresh_s3_url, use_s3_test_keys
+
+pytestmark = pytest.mark.servers
+
+
+@pytest.fixture(params=["minio", "seaweedfs", "rclone_s3"])
+def url(request, monkeypatch):
+    endpoint = request.getfixturevalue(f"{request.param}_endpoint")
+    use_s3_test_keys(endpoint, monkeypatch)
+    return fresh_s3_url(endpoint)
+
+
+class TestConformance(ConformanceSuite):
+    listing_objects = 120
+
+    @pytest.fixture
+    def storage(self, url):
+        return url
+
+
+def test_a_run_is_saved_overwritten_loaded_and_thinned(url):
+    tree = {"large": np.arange(5_000_000, dtype=np.float32), "small": np.ones(3)}
+    with ckptfs.CheckpointManager(url, keep_last=1) as run:
+        for step in (1, 2):
+            run.save(step, tree)
+    place = ckptfs.locate(url)
+    with contextlib.closing(place.storage) as storage:
+        assert [name for name in storage.children(place.key) if name[0].isdigit()] == ["2/"]
+        np.testing.assert_equal(ckptfs.load(place / "2"), tree)
+        ckptfs.save(place / "2", {"other": np.ones(2)}, overwrite=True)
+        assert ckptfs.verify(place / "2")
+        np.testing.assert_equal(ckptfs.load(place / "2"), {"other": np.ones(2)})
+
+
+def test_a_folder_is_no_object(url):
+    place = ckptfs.locate(url)
+    folder = f"{place.key}/folder"
+    with contextlib.closing(place.storage) as storage:
+        storage.write(f"{folder}/a", Parts([b"kept"]))
+        storage.delete(folder)
+        assert storage.read(f"{folder}/a") == b"kept"
+        for span in [(), (0, 1)]:
+            with pytest.raises(ckptfs.NotFoundError):
+                storage.read(folder, *span)
+        storage.delete(f"{folder}/a")
+        assert not list(storage.children(place.key))
+        storage.write(folder, Parts([b"in its place"]))
+        assert storage.read(folder) == b"in its place"
