@@ -7,17 +7,29 @@ PYTHON ?= $(shell for python in python3 python3.13 python3.12 python3.11; do \
 JOBS ?= $(shell expr $$(getconf _NPROCESSORS_ONLN) + 2)
 RUN = $(VENV)/bin/python
 INSTALL = $(RUN) -m pip install --quiet --no-compile --constraint constraints.txt
+PYTEST = -m pytest --numprocesses $(JOBS) --maxprocesses 8 --dist worksteal
+# Last, so that the programs that a machine already has come first.
+WITH_SERVERS = PATH="$$PATH:/usr/sbin:$(CURDIR)/.tools/bin"
+FLOORS = .venv-floors
 
 # The tests start many processes, and without cached bytecode each would compile JAX anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint install-check bench soak fuzz setup
+.PHONY: demo test test-servers test-floors lint install-check bench soak soak-servers fuzz
+.PHONY: setup servers floors
 
 demo: $(VENV)/.library
 	$(RUN) examples/demo.py
 
 test: setup
-	$(RUN) -m pytest --numprocesses $(JOBS) --maxprocesses 8 --dist worksteal $(ARGS)
+	$(RUN) $(PYTEST) $(ARGS)
+
+# Needs servers that pip cannot install. A test whose server is missing is skipped, and says so.
+test-servers: setup servers
+	$(WITH_SERVERS) $(RUN) $(PYTEST) -m 'servers and not soak' -r fEs $(ARGS)
+
+test-floors: floors
+	$(FLOORS)/bin/python $(PYTEST) $$($(FLOORS)/bin/python tests/project/floors.py tests) $(ARGS)
 
 lint: setup
 	$(RUN) -m ruff check .
@@ -34,13 +46,21 @@ bench: setup
 soak: setup
 	$(RUN) -m tests.promises.soak --kills 1000
 	$(RUN) -m tests.hardening.damage --trials 10000
-	$(RUN) -m pytest -m soak
+	$(RUN) -m pytest -m 'soak and not servers'
+
+soak-servers: setup servers
+	$(WITH_SERVERS) $(RUN) $(PYTEST) -m 'servers and soak' -r fEs $(ARGS)
 
 fuzz: setup
 	$(INSTALL) atheris
 	$(RUN) -m tests.hardening.fuzz --seconds $(or $(SECONDS_EACH),60)
 
 setup: $(VENV)/.tools
+
+servers:
+	$(WITH_SERVERS) .ci/install-servers
+
+floors: $(FLOORS)/.installed
 
 $(RUN):
 	@test -n "$(PYTHON)" || { echo "ckptfs needs Python 3.11 or newer" >&2; exit 1; }
@@ -55,3 +75,11 @@ $(VENV)/.tools: pyproject.toml constraints.txt backends/example/ckptfs_sqlite.py
 	$(INSTALL) --editable '.[dev]'
 	$(INSTALL) --no-deps ./backends/example
 	touch $@ $(VENV)/.library
+
+# The oldest versions that pyproject.toml allows. Others' bounds, as on fsspec, must fit ours too.
+$(FLOORS)/.installed: pyproject.toml tests/project/floors.py | $(RUN)
+	$(RUN) -m venv --clear $(FLOORS)
+	$(RUN) tests/project/floors.py pins > $(FLOORS)/pins.txt
+	$(FLOORS)/bin/pip install --quiet --no-compile --requirement $(FLOORS)/pins.txt --editable .
+	$(FLOORS)/bin/pip install --quiet --dry-run --editable . 'datasets==4.8.*'
+	touch $@

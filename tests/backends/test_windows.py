@@ -22,7 +22,7 @@ for module, names in {
         statvfs fstatvfs getuid geteuid getgid getegid getpgid killpg uname getloadavg lockf chown
         fchown fchmod mkfifo nice sched_getaffinity memfd_create O_NONBLOCK O_NOFOLLOW O_CLOEXEC
         O_DIRECTORY O_DIRECT O_SYNC O_DSYNC O_TMPFILE''',
-    signal: "SIGKILL SIGHUP SIGALRM SIGUSR1 SIGUSR2 SIGPIPE SIGQUIT alarm pthread_sigmask setitimer",
+    signal: "SIGKILL SIGHUP SIGALRM SIGUSR1 SIGUSR2 SIGPIPE SIGQUIT alarm pthread_sigmask",
     mmap: "MAP_PRIVATE MAP_SHARED MAP_ANONYMOUS MAP_ANON PROT_READ PROT_WRITE MADV_HUGEPAGE",
     select: "poll epoll",
     selectors: "PollSelector EpollSelector",

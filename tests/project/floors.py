@@ -1,0 +1,34 @@
+"""For `make test-floors`: prints the oldest allowed dependencies, or the tests to run on them."""
+
+import pathlib
+import sys
+import tomllib
+
+REPOSITORY = pathlib.Path(__file__).resolve().parents[2]
+
+TOOLS = ["hypothesis", "pytest-asyncio", "pytest-timeout", "pytest-xdist"]
+# Quick ones that between them use every dependency, and need neither Orbax nor a server.
+TESTS = [
+    "tests/backends/test_fsspec.py",
+    "tests/backends/test_fsspec_http.py",
+    "tests/backends/test_gcs.py",
+    "tests/checkpoint/test_round_trip.py",
+    "tests/cli/test_looking.py",
+    "tests/format/test_codecs.py",
+    "tests/interop",
+    "tests/project/test_frozen.py",
+    "tests/storage/test_remotes.py",
+]
+
+
+def pins():
+    project = tomllib.loads((REPOSITORY / "pyproject.toml").read_text())["project"]
+    extras = [names for extra, names in project["optional-dependencies"].items() if extra != "dev"]
+    for requirement in [*project["dependencies"], *(name for names in extras for name in names)]:
+        assert ">=" in requirement, f"{requirement} has no floor"
+        yield requirement.replace(">=", "==")
+    yield from TOOLS
+
+
+if __name__ == "__main__":
+    print(*{"pins": pins(), "tests": TESTS}[sys.argv[1]], sep="\n")
