@@ -5,6 +5,9 @@ and when GCS rejects it. A metadata server that is down for a while must cost ti
 credentials: gcsfs takes a failing one for an absent one, and would go on anonymously.
 """
 
+# google-auth has few annotations.
+# mypy: allow-untyped-calls
+
 import contextlib
 import ipaddress
 import os

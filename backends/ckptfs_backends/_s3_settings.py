@@ -62,7 +62,7 @@ def _read_profile(option: str | None, needs_keys: bool) -> _Profile:
         return _Profile()
     is_required = bool(option or (name and needs_keys))
     try:
-        import botocore.session
+        import botocore.session  # type: ignore[import-untyped, unused-ignore]
     except ImportError as error:
         if is_required:
             raise BackendError("AWS profiles need botocore: pip install 'ckptfs[s3]'") from error

@@ -35,8 +35,8 @@ __all__ = ["AzureStorage"]
 
 _MAX_BLOCKS = 50_000
 _MAX_SEGMENTS = 254
-# The XML of a listing cannot carry these.
-_UNCARRIED = re.compile("[\x00-\x1f\x7f\ufffe\uffff]")
+# Azure reads a backslash as a slash, and the XML of a listing cannot carry the others.
+_UNCARRIED = re.compile(r"[\\\x00-\x1f\x7f\ufffe\uffff]")
 _FOLDER_MARKS = ("hdi_isfolder", "is_directory")
 
 
@@ -86,7 +86,7 @@ class AzureStorage(kit.DownloadingStorage):
         self._download(key, download)
 
     def write(self, key: str, parts: Parts, *, if_absent: bool = False) -> None:
-        if "\\" in key or key.endswith("."):
+        if key.endswith("."):
             raise InvalidKeyError(f"Azure would store {key!r} under another name")
         blob = self._blob(key)
         condition = {"if_none_match": "*"} if if_absent else {}

@@ -67,7 +67,7 @@ class S3Storage(kit.DownloadingStorage):
     from a profile in `~/.aws` or from the machine's role.
     """
 
-    capabilities = _ByServer()  # type: ignore[assignment]
+    capabilities = _ByServer()
     url_options: ClassVar[Mapping[str, kit.Option]] = {
         "access_key_id": kit.Option("by default AWS_ACCESS_KEY_ID", secret=True),
         "anonymous": _buckets.ANONYMOUS,
