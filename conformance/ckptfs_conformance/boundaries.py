@@ -2,12 +2,13 @@
 
 A backend that cuts objects into chunks of 350,000 bytes may be wrong at that size's multiples and
 nowhere else, and no fixed list of sizes holds every author's choice. So the size checks also try
-the numbers that the backend's own code names, and the lengths of the pieces that it cuts from one
+the numbers that the backend's own code names, and those that it computes while it stores an
 object. These are only guesses at what to try: a wrong one costs a few writes, and never a verdict.
 """
 
 import collections
 import functools
+import itertools
 import sys
 from collections.abc import Callable, Iterator
 from types import CodeType, FrameType, FunctionType, MethodType, ModuleType
@@ -23,15 +24,16 @@ _LARGEST = 128 * MIB
 _MOST_VISITS = 20_000
 _LONGEST_TABLE = 32
 """A longer list or dict holds data, not settings."""
-_PROBE_BYTES = 3 * MIB + 4567
-_MOST_LENGTHS = 4
+_PROBE_BYTES = (2 * MIB + 4567, 2 * MIB + 123_456)
+_SMALLEST_COMPUTED = 600  # Above HTTP's statuses.
+_COMPUTED = 4
 
 
 def boundaries(box: Sandbox) -> list[int]:
     """The likeliest first."""
     named = _named_numbers(box.storage)
     limit = min(_LARGEST, box.largest_object or _LARGEST)
-    numbers = dict.fromkeys([*_piece_lengths(box), *named])
+    numbers = dict.fromkeys([*_computed_numbers(box), *named])
     return [number for number in numbers if _SMALLEST <= number <= limit]
 
 
@@ -44,7 +46,9 @@ def _named_numbers(storage: Storage) -> list[int]:
         if id(value := queue.popleft()) not in seen:
             seen[id(value)] = value
             queue.extend(_neighbours(value, is_own))
-    return [value for value in seen.values() if type(value) is int]
+    numbers = (value for value in seen.values() if type(value) in (int, float))
+    # A small float is a time, and a large one may be a size such as 2e7.
+    return [int(n) for n in numbers if type(n) is int or (n >= 1e4 and n.is_integer())]
 
 
 def _neighbours(value: Any, is_own: Callable[[str], bool]) -> Iterator[Any]:
@@ -108,11 +112,17 @@ def _names_in(code: CodeType) -> Iterator[str]:
             yield from _names_in(constant)
 
 
-def _piece_lengths(box: Sandbox) -> list[int]:
-    """Sizes that are computed, or set in a client, show as the lengths of local buffers."""
-    data = box.noise(_PROBE_BYTES)
-    lengths: collections.Counter[int] = collections.Counter()
-    is_own = is_backend_code(box.storage)
+def _computed_numbers(box: Sandbox) -> list[int]:
+    """A number that shows for two different objects is a setting, or a multiple of one."""
+    first, second = (_local_numbers(box, size) for size in _PROBE_BYTES)
+    return sorted(number for number in first & second if number >= _SMALLEST_COMPUTED)[:_COMPUTED]
+
+
+def _local_numbers(box: Sandbox, size: int) -> set[int]:
+    """The backend's local integers, and its buffers' lengths, during a write and a read."""
+    data, is_own = box.noise(size), is_backend_code(box.storage)
+    numbers: set[int] = set()
+    events = itertools.count()
 
     def trace(frame: FrameType, event: str, result: Any) -> Any:
         if event == "call":
@@ -120,12 +130,12 @@ def _piece_lengths(box: Sandbox) -> list[int]:
         for value in (*frame.f_locals.values(), result):
             if type(value) in (list, tuple) and value:
                 value = value[0]
-            if type(value) in (bytes, bytearray) and len(value) < len(data):
-                lengths[len(value)] += 1
-            elif type(value) is range:
-                lengths[value.step] += 1
+            if type(value) in (bytes, bytearray):
+                numbers.add(len(value))
+            elif type(value) is int:
+                numbers.add(value)
         # A loop of many turns has shown its piece long before it ends.
-        return trace if lengths.total() < 2000 else None
+        return trace if next(events) < _MOST_VISITS else None
 
     earlier = sys.gettrace()
     sys.settrace(trace)
@@ -135,4 +145,4 @@ def _piece_lengths(box: Sandbox) -> list[int]:
     finally:
         sys.settrace(earlier)
     box.delete("probe")
-    return [length for length, _ in lengths.most_common() if length >= _SMALLEST][:_MOST_LENGTHS]
+    return numbers

@@ -12,7 +12,7 @@ from ckptfs_conformance import sample
 from ckptfs_conformance.check import Check, Risk
 from ckptfs_conformance.sandbox import Sandbox
 from ckptfs_conformance.target import Target
-from ckptfs_conformance.verdicts import CannotRun, Raised, Skip, Violation
+from ckptfs_conformance.verdicts import CannotRun, Harmless, Raised, Skip, Violation
 from ckptfs_conformance.watchdog import OUT_OF_TIME, Hang, Watchdog
 
 _CLEAN_UP_AFTER_HANG_SECONDS = 10.0
@@ -33,14 +33,8 @@ class Result:
     hung: bool = False
     leftovers: str = ""
     """The place that could not be cleaned up."""
-    only_raised: bool = False
-    """The failure was an error from the backend, and not a wrong answer."""
-
-    @property
-    def at_risk(self) -> bool:
-        """Whether this is a failure that can cost checkpoints."""
-        harmless = {Risk.CONTRACT: not self.hung, Risk.IF_SILENT: self.only_raised}
-        return self.status == "failed" and not harmless.get(self.check.risk, False)
+    at_risk: bool = False
+    """Whether this is a failure that can cost checkpoints."""
 
     @property
     def risk(self) -> str:
@@ -106,13 +100,21 @@ def _verdict(box: Sandbox, check: Check) -> Result:
             "".join(traceback.format_exception(violation.__cause__)) if violation.__cause__ else ""
         )
         result = Result(check, "failed", str(violation), traceback=cause)
-        hung, only_raised = isinstance(violation, Hang), isinstance(violation, Raised)
-        return replace(result, hung=hung, only_raised=only_raised)
+        hung = isinstance(violation, Hang)
+        return replace(result, hung=hung, at_risk=_is_risk(check, violation))
     except (CannotRun, KeyboardInterrupt):
         raise
     except BaseException as error:
         seen = f"{type(error).__name__}: {error}"
-        return Result(check, "failed", seen, traceback=traceback.format_exc())
+        at_risk = _is_risk(check, error)
+        return Result(check, "failed", seen, traceback=traceback.format_exc(), at_risk=at_risk)
+
+
+def _is_risk(check: Check, failure: BaseException) -> bool:
+    if isinstance(failure, Hang | Harmless):
+        return isinstance(failure, Hang)
+    is_loud = isinstance(failure, Raised)
+    return check.risk is Risk.CHECKPOINTS or (check.risk is Risk.IF_SILENT and not is_loud)
 
 
 def _cleaned_up(box: Sandbox, result: Result) -> Result:
@@ -123,7 +125,8 @@ def _cleaned_up(box: Sandbox, result: Result) -> Result:
     except Violation as violation:
         result = replace(result, leftovers=str(box.location))
         if result.status != "failed":
-            result = replace(result, status="failed", detail=f"while cleaning up: {violation}")
+            detail = f"while cleaning up: {violation}"
+            result = replace(result, status="failed", detail=detail, at_risk=True)
         return replace(result, hung=result.hung or isinstance(violation, Hang))
     return result
 

@@ -23,6 +23,10 @@ class Raised(Violation):
         return isinstance(self.error, StorageError) and not isinstance(self.error, TransientError)
 
 
+class Harmless(Violation):
+    """The backend broke a rule where ckptfs's own calls never go."""
+
+
 class Skip(Exception):
     """The check does not apply. The message says why."""
 

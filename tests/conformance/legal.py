@@ -153,13 +153,13 @@ class LocksLargeCalls(Chunked):
             return super().read(key, offset, length)
 
 
-class SmallRequests(FiveMethods):
-    """Takes more than the core writes without streaming, though not everything."""
+class FillsUp(Chunked):
+    chunk = 9_000_000
 
-    def put(self, key, data, if_absent=False):
-        if len(data) > 70_000_000:
-            raise StorageError("the request is too large")
-        super().put(key, data, if_absent)
+    def split(self, data):
+        if len(data) > 85_000_000:
+            raise StorageError("the storage is full")
+        return super().split(data)
 
 
 class Reconnects(Idling):

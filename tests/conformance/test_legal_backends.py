@@ -78,7 +78,7 @@ def test_swaps_pass_where_they_exist_and_are_skipped_elsewhere(tmp_path):
     [
         (legal.OddChunks, "size."),
         (legal.LocksLargeCalls, "size.*overwrite"),
-        (legal.SmallRequests, "size.many_parts"),
+        (legal.FillsUp, "size.many_parts"),
         (legal.Reconnects, "time."),
         (legal.RefusesWhenFull, "volume."),
         (legal.HashesPaths, "url.distinct"),

@@ -17,6 +17,7 @@ from tests.conformance import legal
 from tests.conformance.bases import FiveMethods, Serviced
 from tests.conformance.broken import services
 from tests.conformance.broken.reads import ReturnsShortData
+from tests.conformance.broken.sizes import HasAnUndeclaredLimit
 from tests.conformance.broken.writes import KeepsOldTail
 from tests.conformance.test_fronts import run, url_of
 
@@ -90,6 +91,7 @@ def test_thorough_checks_need_the_option(tmp_path):
     ("backend", "pattern", "at_risk", "words"),
     [
         (ReturnsShortData, "read.past_end", False, "only the contract is broken"),
+        (HasAnUndeclaredLimit, "size.many_parts", False, "only the contract is broken"),
         (KeepsOldTail, "write.overwrite", True, "checkpoints are at risk"),
     ],
 )

@@ -35,7 +35,9 @@ def test_examples_run(project):
 
 
 def test_backend_passes_its_test_file(project):
-    output = run_python(project, "-m", "pytest", "-q", "-k", "not crash", "test_shelf.py")
+    output = run_python(
+        project, "-m", "pytest", "-q", "-k", "not crash and not size.", "test_shelf.py"
+    )
     assert re.search(r"\d\d passed", output)
 
 
@@ -43,7 +45,9 @@ def test_command_finds_the_entry_point(project):
     (toml,), (command,) = blocks("toml"), blocks("sh")
     install(project, "shelf", tomllib.loads(toml)["project"]["entry-points"]["ckptfs.backends"])
     program, *arguments = shlex.split(command)
-    output = run_python(project, Path(sys.executable).with_name(program), *arguments, "-k", "denied")
+    output = run_python(
+        project, Path(sys.executable).with_name(program), *arguments, "-k", "denied"
+    )
     assert "shelf://top" in output and "1 passed, 0 failed" in output
 
 

@@ -97,6 +97,26 @@ class TakesItsSizeFromItsClient(FiveMethods):
         super().put(key, data if len(data) % self.client.block_size else b"", if_absent)
 
 
+@fails(OWN, "14000000 bytes")
+class MultipliesItsMegabytes(FiveMethods):
+    def put(self, key, data, if_absent=False):
+        megabytes, kilo = 7, 1000
+        part = megabytes * kilo * kilo
+        super().put(key, data if len(data) % part else data[:-part], if_absent)
+
+
+@_with_chunks(OWN, "instead of", 300_001)
+class HasRoomForNineChunkNumbers(Chunked):
+    def split(self, data):
+        return super().split(data[:-1] if len(data) == 10 * self.chunk else data)
+
+
+@_with_chunks(OWN, "50020 bytes", 50_021)
+class CountsItsTerminator(Chunked):
+    def split(self, data):
+        return super().split(data if (len(data) + 1) % self.chunk else data[:-1])
+
+
 def _on_a_server(size):
     """The size is text, so that nothing finds it in the backend."""
 
@@ -131,6 +151,14 @@ class ComposesInOneStep(Chunked):
         if len(pieces := super().split(data)) > 32:
             raise StorageError("compose takes at most 32 parts")
         return pieces
+
+
+@fails(MANY, "though `max_object_bytes` allows it")
+class HasAnUndeclaredLimit(FiveMethods):
+    def put(self, key, data, if_absent=False):
+        if len(data) > 70_000_000:
+            raise StorageError("the request is too large")
+        super().put(key, data, if_absent)
 
 
 @fails(MANY, "read('earlier/object') gave no object")
@@ -195,7 +223,7 @@ class FillsLargeBuffersInSteps(FiveMethods):
             offset += buffer.nbytes
 
 
-@_with_chunks(GAP, "gave no object", 4_000_000, 20_000_000)
+@_with_chunks(GAP, "gave no object", 4_000_000, 20e6)
 class DeletesBeforeAMultipartUpload(FiveMethods):
     def write(self, key, parts, *, if_absent=False):
         data = gather(parts)
