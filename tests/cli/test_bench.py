@@ -22,14 +22,16 @@ def serve(storage):
     return "benched://host/place"
 
 
-def test_prints_every_table_and_leaves_a_folder_as_it_was(cli, tmp_path):
+@pytest.mark.parametrize("form", ["{}", "cache+file://{}?cache_dir={}"])
+def test_prints_every_table_and_leaves_a_folder_as_it_was(cli, form, tmp_path, tmp_path_factory):
     (tmp_path / "mine").write_text("mine")
-    output = cli("bench", tmp_path / "new/folder", *SMALL)
+    url = form.format(tmp_path / "new/folder", tmp_path_factory.mktemp("cache"))
+    output = cli("bench", url, *SMALL)
     for title in "Latency", "by object size", "by concurrency", "A checkpoint of":
         assert title in output.out
     (code,) = (line for line in output.lines if line.startswith("capabilities = "))
     claimed = eval(code.partition("= ")[2])
-    assert claimed.atomic_rename and claimed.concurrency in (1, 2, 4, 8, 16, 32, 64)
+    assert claimed.exclusive_create and claimed.concurrency in (1, 2, 4, 8, 16, 32, 64)
     assert [path.name for path in tmp_path.iterdir()] == ["mine"]
 
 

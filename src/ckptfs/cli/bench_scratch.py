@@ -125,9 +125,12 @@ class Scratch:
 
 def _missing_folders(location: Location) -> list[Path]:
     """The local folders that a write below `location` will make, the deepest first."""
-    if not isinstance(location, os.PathLike):
+    storage = location.storage
+    while isinstance(storage, ckptfs.Layer):
+        storage = storage.inner
+    if (name := storage.local_path(location.key)) is None:
         return []
-    path = Path(location)
+    path = Path(name)
     return [folder for folder in (path, *path.parents) if not os.path.lexists(folder)]
 
 
