@@ -25,6 +25,7 @@ from ckptfs_backends._buckets import ancestors
 from ckptfs_backends._connections import Connections
 from ckptfs_backends._s3_client import Client
 
+FOLDER_TAG = '""'  # SeaweedFS serves a folder as an empty object with this tag.
 _PATIENCE_SECONDS = 1
 _WRONG_TAG = f'"{0:032}"'
 
@@ -36,10 +37,11 @@ class Traits:
     """It cannot hold both `a` and `a/b`, and takes a request for `a` to be about the folder."""
     keeps_emptied_folders: bool = False
     answers_ranges_with_200: bool = False
+    changes_backslashes: bool = False
 
 
 _AMAZON = Traits()
-_SEAWEEDFS = Traits(has_folders=True, keeps_emptied_folders=True)
+_SEAWEEDFS = Traits(has_folders=True, keeps_emptied_folders=True, changes_backslashes=True)
 _RCLONE = Traits(has_conditions=False, has_folders=True, answers_ranges_with_200=True)
 
 _traits = {"": _AMAZON}
@@ -84,10 +86,10 @@ class Server:
                     raise InvalidKeyError(f"this server cannot hold {key!r} below {ancestor!r}")
 
     def remove_emptied_folder(self, key: str) -> None:
-        """SeaweedFS refuses to write over one, and serves it as an object with an empty tag."""
+        """SeaweedFS refuses to write an object over one."""
         if self.traits.keeps_emptied_folders:
             with contextlib.suppress(NotFoundError, PermissionDeniedError):
-                is_folder = self._client.ask("get", key).meta["e_tag"] == '""'
+                is_folder = self._client.ask("get", key).meta["e_tag"] == FOLDER_TAG
                 if is_folder and not self.has_objects_below(key):
                     self._client.ask("delete", key)
 

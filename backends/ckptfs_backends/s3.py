@@ -28,7 +28,7 @@ from ckptfs import (
 )
 from ckptfs_backends import _buckets
 from ckptfs_backends._s3_client import NOT_PARTIAL, Client, obstore
-from ckptfs_backends._s3_servers import Server
+from ckptfs_backends._s3_servers import FOLDER_TAG, Server
 from ckptfs_backends._s3_settings import settings
 
 __all__ = ["S3Storage"]
@@ -136,7 +136,7 @@ class S3Storage(kit.DownloadingStorage):
             for piece in reply.stream(_PIECE_BYTES):
                 download.feed(piece)
 
-        _check(key)
+        self._check(key)
         if download.headers and self._server.traits.answers_ranges_with_200:
             return self._server.download_directly(key, download)
         try:
@@ -149,7 +149,7 @@ class S3Storage(kit.DownloadingStorage):
             self.size(key)  # A folder reads as an empty object.
 
     def write(self, key: str, parts: Parts, *, if_absent: bool = False) -> None:
-        _check(key)
+        self._check(key)
         if if_absent and not self._server.traits.has_conditions:
             raise UnsupportedError("this S3 server cannot create an object only if it is absent")
         self._server.refuse_nesting(key, self.exists)
@@ -176,12 +176,12 @@ class S3Storage(kit.DownloadingStorage):
             raise
 
     def compare_and_swap(self, key: str, expected: bytes, data: bytes) -> bool:
-        _check(key)
+        self._check(key)
         if self._server.traits.has_conditions:
             try:
                 reply = self._client.ask("get", key)
                 tag = reply.meta["e_tag"]
-                if bytes(self._client.call(reply.bytes)) != expected:
+                if tag == FOLDER_TAG or bytes(self._client.call(reply.bytes)) != expected:
                     return False
                 rewrite = functools.partial(self._put_if_match, key, expected)
                 if tag and self._server.honours_if_match(rewrite):
@@ -191,7 +191,7 @@ class S3Storage(kit.DownloadingStorage):
         raise UnsupportedError("this S3 server cannot replace an object only if it is unchanged")
 
     def size(self, key: str) -> int:
-        _check(key)
+        self._check(key)
         try:
             return int(self._client.ask("head", key)["size"])
         except NotFoundError:
@@ -203,7 +203,7 @@ class S3Storage(kit.DownloadingStorage):
             raise
 
     def list_objects(self, prefix: str = "") -> Iterable[Entry]:
-        _check(prefix)
+        self._check(prefix)
         found = self._client.call(
             lambda: obstore().list(self._client.plain.get(), prefix).collect()
         )
@@ -218,7 +218,7 @@ class S3Storage(kit.DownloadingStorage):
         ]
 
     def children(self, prefix: str = "") -> Iterable[str]:
-        _check(prefix)
+        self._check(prefix)
         found = self._client.ask("list_with_delimiter", prefix)
         skip = len(prefix) + 1 if prefix else 0
         objects = [item["path"][skip:] for item in found["objects"] if item["path"] != prefix]
@@ -229,7 +229,7 @@ class S3Storage(kit.DownloadingStorage):
         return objects + [f"{folder[skip:]}/" for folder in folders]
 
     def delete(self, key: str) -> None:
-        _check(key)
+        self._check(key)
         # Given a folder's name, SeaweedFS would delete all that is in it.
         if not self._server.traits.has_folders or self.exists(key):
             with contextlib.suppress(NotFoundError):
@@ -290,8 +290,9 @@ class S3Storage(kit.DownloadingStorage):
             lambda: obstore().put(self._client.open(timeout), key, content, mode="create")
         )
 
-
-def _check(key: str) -> None:
-    _buckets.check_key_length(key)
-    if _UNCARRIED.search(key):
-        raise InvalidKeyError(f"{key!r} has a character that the S3 client cannot carry")
+    def _check(self, key: str) -> None:
+        _buckets.check_key_length(key)
+        if _UNCARRIED.search(key):
+            raise InvalidKeyError(f"{key!r} has a character that the S3 client cannot carry")
+        if "\\" in key and self._server.traits.changes_backslashes:
+            raise InvalidKeyError(f"this server would read the backslash in {key!r} as a slash")

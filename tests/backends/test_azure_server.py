@@ -16,7 +16,6 @@ from azure.storage.blob import ContainerClient, generate_container_sas
 import ckptfs
 from ckptfs import Parts
 from ckptfs_backends.azure import AzureStorage
-from ckptfs_conformance import ConformanceSuite
 from tests.backends.test_bad_network import shown
 from tests.backends.test_remote_processes import FORKING
 from tests.support.s3_proxy import S3Proxy
@@ -27,14 +26,6 @@ pytestmark = pytest.mark.servers
 BLOCK = 8 << 20
 DATA = random.Random(0).randbytes(2 * BLOCK + 5)
 TREE = {"weights": np.arange(1000.0), "step": 7}
-
-
-class TestConformance(ConformanceSuite):
-    listing_objects = 120
-
-    @pytest.fixture
-    def storage(self, azure_url):
-        return azure_url
 
 
 @pytest.fixture

@@ -7,7 +7,6 @@ import pytest
 
 import ckptfs
 from ckptfs import Parts
-from ckptfs_conformance import ConformanceSuite
 from tests.support.servers import fresh_s3_url, use_s3_test_keys
 
 pytestmark = pytest.mark.servers
@@ -18,14 +17,6 @@ def url(request, monkeypatch):
     endpoint = request.getfixturevalue(f"{request.param}_endpoint")
     use_s3_test_keys(endpoint, monkeypatch)
     return fresh_s3_url(endpoint)
-
-
-class TestConformance(ConformanceSuite):
-    listing_objects = 120
-
-    @pytest.fixture
-    def storage(self, url):
-        return url
 
 
 def test_a_run_is_saved_overwritten_loaded_and_thinned(url):
@@ -52,6 +43,11 @@ def test_a_folder_is_no_object(url):
         for span in [(), (0, 1)]:
             with pytest.raises(ckptfs.NotFoundError):
                 storage.read(folder, *span)
+        with contextlib.suppress(ckptfs.UnsupportedError):
+            assert not storage.compare_and_swap(folder, b"", b"new")
+        with contextlib.suppress(ckptfs.InvalidKeyError):
+            storage.delete(f"{folder}\\a")
+        assert storage.exists(f"{folder}/a")
         storage.delete(f"{folder}/a")
         assert not list(storage.children(place.key))
         storage.write(folder, Parts([b"in its place"]))

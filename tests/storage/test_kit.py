@@ -144,6 +144,13 @@ def test_seconds(value):
         kit.seconds(value)
 
 
+@pytest.mark.parametrize("value", ["", "many", 0, "-1", 2.5, True, None])
+def test_count(value):
+    assert kit.count("12") == kit.count(12) == 12
+    with pytest.raises(ckptfs.InvalidUrlError):
+        kit.count(value)
+
+
 def test_coroutines_run_inside_another_loop_but_not_inside_their_own():
     async def nested():
         return kit.run_async(asyncio.sleep(0, "done"))

@@ -1,0 +1,33 @@
+"""The conformance suite on real object stores: its quick run always, and all of it in a soak."""
+
+import subprocess
+import sys
+
+import pytest
+
+from ckptfs_conformance import ConformanceSuite
+from tests.support.servers import fresh_s3_url, use_s3_test_keys
+
+
+@pytest.fixture(params=["minio", "seaweedfs", "rclone_s3", "azurite"])
+def url(request, monkeypatch):
+    if request.param == "azurite":
+        return request.getfixturevalue("azure_url")
+    endpoint = request.getfixturevalue(f"{request.param}_endpoint")
+    use_s3_test_keys(endpoint, monkeypatch)
+    return fresh_s3_url(endpoint)
+
+
+@pytest.mark.servers
+def test_the_quick_run_passes(url):
+    command = [sys.executable, "-m", "ckptfs_conformance", url, "--quick"]
+    command += ["--missing-url", url.replace("//bucket/", "//absent/")]
+    result = subprocess.run(command, capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout + result.stderr
+
+
+@pytest.mark.soak
+class TestWholeSuite(ConformanceSuite):
+    @pytest.fixture
+    def storage(self, url):
+        return url
