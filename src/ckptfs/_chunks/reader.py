@@ -3,22 +3,17 @@
 import contextlib
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from fastcrc.crc32 import iscsi as crc32c
 
-from ckptfs._chunks import decoding
-from ckptfs._chunks.decoding import Destination
-from ckptfs._chunks.stored import Extent, StoredTree
+from ckptfs._chunks import decoding, flat, lfs
+from ckptfs._chunks.jobs import Job, damage, job_for, plan_jobs, stored_bytes
+from ckptfs._chunks.stored import Extent
 from ckptfs._chunks.writer import CHUNK_BYTES
-from ckptfs._model import grid
 from ckptfs._model.dtypes import bytes_of
-from ckptfs._model.grid import Region, Shape
-from ckptfs._model.tree import ArrayLeaf, describe
 from ckptfs._storage.folder import Folder
-from ckptfs._storage.keys import join
 from ckptfs._storage.threads import parallel_map
 from ckptfs.errors import (
     CkptfsError,
@@ -27,6 +22,11 @@ from ckptfs.errors import (
     NotFoundError,
     OutOfRangeError,
 )
+
+__all__ = [
+    "DEFAULT_MEMORY_BUDGET", "ChunkReader", "Job", "check_budget", "job_for", "merge", "plan_jobs",
+    "stored_bytes",
+]  # fmt: skip
 
 DEFAULT_MEMORY_BUDGET = 256 << 20
 
@@ -39,59 +39,6 @@ _SLAB_BYTES = 1 << 20
 def check_budget(memory_budget: object) -> None:
     if not isinstance(memory_budget, int) or isinstance(memory_budget, bool) or memory_budget <= 0:
         raise InvalidArgumentError(f"memory_budget must be a positive int, not {memory_budget!r}")
-
-
-@dataclass(slots=True)
-class Job:
-    """One stored chunk, and everyone who wants part of it."""
-
-    leaf: ArrayLeaf
-    position: Shape
-    extent: Extent | None
-    destinations: Sequence[Destination]
-
-    @property
-    def start(self) -> Shape:
-        return self.leaf.type.metadata.chunk_start(self.position)
-
-    @property
-    def file(self) -> str:
-        return self.extent.file if self.extent else ""
-
-
-def plan_jobs(
-    tree: StoredTree, leaf: ArrayLeaf, destinations: Sequence[Destination]
-) -> Iterable[Job]:
-    metadata = leaf.type.metadata
-    if metadata.chunk_count == 1 and all(destination.out.size for destination in destinations):
-        origin = (0,) * len(metadata.shape)
-        return [job_for(tree, leaf, origin, destinations)]
-    wanted: dict[Shape, Job] = {}
-    for destination in destinations:
-        for position in grid.chunks_touching(destination.region, metadata.chunks):
-            if (job := wanted.get(position)) is None:
-                wanted[position] = job_for(tree, leaf, position, [destination])
-            else:
-                job.destinations = [*job.destinations, destination]
-    return wanted.values()
-
-
-def job_for(
-    tree: StoredTree, leaf: ArrayLeaf, position: Shape, destinations: Sequence[Destination]
-) -> Job:
-    job = Job(leaf, position, tree.find_chunk(leaf, position), destinations)
-    if job.extent is None and leaf.type.metadata.fill is None:
-        key = join(leaf.name, leaf.type.metadata.chunk_key(position))
-        raise _damage(tree.folder, job, f"its index lacks the chunk {key!r}")
-    return job
-
-
-def stored_bytes(tree: StoredTree, leaf: ArrayLeaf, regions: Iterable[Region]) -> int:
-    """What reading these regions would fetch; for plain zarr files, an estimate."""
-    metadata = leaf.type.metadata
-    positions = {p for region in regions for p in grid.chunks_touching(region, metadata.chunks)}
-    extents = filter(None, (tree.find_chunk(leaf, position) for position in positions))
-    return sum(metadata.chunk_bytes if e.length is None else e.length for e in extents)
 
 
 def merge(spans: Sequence[tuple[str, int, int]], request_bytes: int) -> list[list[int]]:
@@ -133,6 +80,7 @@ class ChunkReader:
     ) -> None:
         """`on_damage`, if given, hears of each damaged chunk in place of an exception."""
         self._folder, self._advance, self._on_damage = folder, advance, on_damage
+        self._is_pointer: dict[str, bool] = {}
         # A worker may hold a request twice: in the backend, and here before it is decoded.
         fair_share = min(memory_budget // (3 * folder.workers), _LARGEST_REQUEST)
         one_chunk = min(CHUNK_BYTES + CHUNK_BYTES // 64, memory_budget // 3)
@@ -154,7 +102,7 @@ class ChunkReader:
             else:
                 packed.append(job)
         # From a file into the final buffers, a long read costs no memory and gains read-ahead.
-        share = sum(job.leaf.type.metadata.chunk_bytes for job in in_place) // self._workers
+        share = sum(job.metadata.chunk_bytes for job in in_place) // self._workers
         longest = max(self._request_bytes, min(share, 8 * self._request_bytes))
         requests += _as_requests(in_place, longest) + _as_requests(packed, self._request_bytes)
         for job in at_hand:
@@ -178,23 +126,28 @@ class ChunkReader:
                 for job in jobs:
                     self._serve([job])
                 return
-        self._advance(sum(job.leaf.type.metadata.chunk_bytes for job in jobs))
+        self._advance(sum(job.metadata.chunk_bytes for job in jobs))
 
     @contextlib.contextmanager
     def _blaming(self, job: Job) -> Iterator[None]:
         try:
             yield
         except NotFoundError as error:
-            raise _damage(self._folder, job, "the file is missing") from error
+            raise damage(self._folder, job, "the file is missing") from error
         except OutOfRangeError as error:
-            raise _damage(self._folder, job, "the file is truncated") from error
+            raise self._misfit(job, "the file is truncated") from error
         except CkptfsError:
             raise
         except ValueError as error:
-            raise _damage(self._folder, job, str(error)[:300]) from error
+            raise self._misfit(job, str(error)[:300]) from error
+
+    def _misfit(self, job: Job, reason: str) -> CorruptCheckpointError:
+        if job.file not in self._is_pointer:
+            self._is_pointer[job.file] = lfs.is_pointer(self._folder, job.file)
+        return damage(self._folder, job, lfs.EXPLANATION if self._is_pointer[job.file] else reason)
 
     def _read_one(self, job: Job) -> None:
-        metadata, extent = job.leaf.type.metadata, job.extent
+        metadata, extent = job.metadata, job.extent
         if extent is not None and extent.length is None:
             extent = job.extent = self._resolve(job, extent)
         if extent is None:
@@ -204,18 +157,20 @@ class ChunkReader:
             job.extent = extent._replace(inline=None)
         elif (extent.length or 0) <= self._request_bytes:
             self._read_together([job])
-        elif metadata.rare_codecs:
+        elif metadata.rare_codecs or metadata.packed_bits:
             self._decode(job, memoryview(self._folder.read(*extent[:3])))
         else:
             self._stream(job, extent)
 
     def _resolve(self, job: Job, extent: Extent) -> Extent | None:
         """Fetches a small file whole, or learns the size of a large one."""
-        metadata = job.leaf.type.metadata
+        metadata = job.metadata
         try:
             if metadata.chunk_bytes > _SLAB_BYTES:
                 return extent._replace(length=self._folder.size(extent.file))
             stored = self._folder.read(extent.file)
+            if stored.startswith(lfs.SIGNATURE):  # It may have just the size of a chunk.
+                raise ValueError(lfs.EXPLANATION)
             return extent._replace(length=len(stored), inline=stored)
         except NotFoundError:
             if metadata.fill is None:
@@ -245,19 +200,20 @@ class ChunkReader:
             if direct is None:
                 self._decode(job, rest)
             else:
-                metadata = job.leaf.type.metadata
+                metadata = job.metadata
                 crc = crc32c(direct) if metadata.checksummed else None
                 decoding.check_trailer(metadata, rest, len(direct), crc, extent.crc)
 
     def _decode(self, job: Job, stored: memoryview) -> None:
+        if job.metadata.packed_bits:
+            values = flat.unpacked(job.leaf.type.metadata, job.start, job.metadata.shape, stored)
+            return decoding.scatter(values, job.start, job.destinations)
         crc = job.extent.crc if job.extent else None
-        decoding.decode(
-            job.leaf.type.metadata, stored, crc, job.start, job.destinations, self._slab_bytes
-        )
+        decoding.decode(job.metadata, stored, crc, job.start, job.destinations, self._slab_bytes)
 
     def _stream(self, job: Job, extent: Extent) -> None:
         """Reads a chunk too large for one request, as Orbax makes of a whole shard."""
-        metadata, length = job.leaf.type.metadata, extent.length or 0
+        metadata, length = job.metadata, extent.length or 0
         decoding.check_length(metadata, length)
         trailer = decoding.trailer_bytes(metadata)
         payload = _Payload(self._folder, extent, length - trailer, metadata.checksummed)
@@ -287,7 +243,7 @@ def _as_requests(jobs: list[Job], request_bytes: int) -> list[list[Job]]:
 
 def _direct_bytes(job: Job, length: int) -> memoryview | None:
     """The final memory of a chunk whose stored bytes are just its values and a trailer."""
-    metadata = job.leaf.type.metadata
+    metadata = job.metadata
     if not metadata.is_raw or length != metadata.chunk_bytes + decoding.trailer_bytes(metadata):
         return None
     if len(job.destinations) == 1 and metadata.chunks == metadata.shape:
@@ -323,9 +279,3 @@ class _Payload:
         self._offset += len(data)
         if self.crc is not None:
             self.crc = crc32c(data, self.crc)
-
-
-def _damage(folder: Folder, job: Job, reason: str) -> CorruptCheckpointError:
-    return CorruptCheckpointError(
-        f"leaf {describe(job.leaf.path)} is damaged in {folder / job.file}: {reason}"
-    )

@@ -1,6 +1,6 @@
 """A tree together with the places of its chunks: what any format hands to the reader."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -26,3 +26,5 @@ class StoredTree:
     find_chunk: Callable[[ArrayLeaf, Shape], Extent | None] = lambda leaf, position: None
     """By its position in the grid; None if the index has no such chunk."""
     layout: Layout = Layout.OCDBT
+    find_runs: Callable[[ArrayLeaf], Sequence[Extent]] = lambda leaf: ()
+    """For a flat array, in place of `find_chunk`: the ranges that hold its bytes, in order."""

@@ -28,6 +28,11 @@ SMALL_CHUNK_BYTES = 64 << 10
 MAX_LEAVES_PER_NAME = 16
 MAX_NAME_LENGTH = 4096
 
+MAX_HEADER_BYTES = 100_000_000
+"""Of a safetensors file, as in its reference reader; and of the index of a sharded set."""
+MAX_PIECES_PER_ARRAY = 4096
+"""In Flax's files, where each is about 1 GiB."""
+
 # An index, or a tree's paths spelled out, may take this much, plus a multiple of the stored size.
 ALLOWANCE_BYTES = 256 << 20
 EXPANSION = 1000

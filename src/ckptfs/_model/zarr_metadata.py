@@ -37,6 +37,10 @@ class ArrayMetadata:
     key_separator: str = "/"
     fill: str | None = None
     """The fill value as JSON, if chunks equal to it may have been left out."""
+    flat: bool = False
+    """Stored whole in C order. Its chunks are only a grain for callers: any part can be read."""
+    packed_bits: int | None = None
+    """For a flat array whose values share bytes, the bits of each."""
 
     @functools.cached_property
     def dtype(self) -> dtypes.DType:
@@ -67,7 +71,7 @@ class ArrayMetadata:
     @functools.cached_property
     def is_raw(self) -> bool:
         """Whether a chunk's bytes are the array's own."""
-        return not self.compressed and self.rare_codecs is None
+        return not self.compressed and self.rare_codecs is None and not self.packed_bits
 
     @functools.cached_property
     def _grid_strides(self) -> Shape:

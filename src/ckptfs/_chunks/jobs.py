@@ -1,0 +1,100 @@
+"""From the regions that a caller wants to the stored pieces that hold them."""
+
+import functools
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+
+from ckptfs._chunks import flat
+from ckptfs._chunks.decoding import Destination
+from ckptfs._chunks.stored import Extent, StoredTree
+from ckptfs._model import grid
+from ckptfs._model.grid import Region, Shape
+from ckptfs._model.tree import ArrayLeaf, describe
+from ckptfs._model.zarr_metadata import ArrayMetadata
+from ckptfs._storage.folder import Folder
+from ckptfs._storage.keys import join
+from ckptfs.errors import CorruptCheckpointError
+
+
+@dataclass(slots=True)
+class Job:
+    """One stored chunk, or one box of a flat array, and everyone who wants part of it."""
+
+    leaf: ArrayLeaf
+    start: Shape
+    metadata: ArrayMetadata
+    """The leaf's own. For a box, that of an array of one chunk with the box's size."""
+    extent: Extent | None
+    destinations: Sequence[Destination]
+
+    @property
+    def file(self) -> str:
+        return self.extent.file if self.extent else ""
+
+
+def plan_jobs(
+    tree: StoredTree, leaf: ArrayLeaf, destinations: Sequence[Destination]
+) -> Iterable[Job]:
+    metadata = leaf.type.metadata
+    if metadata.flat:
+        return list(_flat_jobs(tree, leaf, [each.region for each in destinations], destinations))
+    if metadata.chunk_count == 1 and all(destination.out.size for destination in destinations):
+        origin = (0,) * len(metadata.shape)
+        return [job_for(tree, leaf, origin, destinations)]
+    wanted: dict[Shape, Job] = {}
+    for destination in destinations:
+        for position in grid.chunks_touching(destination.region, metadata.chunks):
+            if (job := wanted.get(position)) is None:
+                wanted[position] = job_for(tree, leaf, position, [destination])
+            else:
+                job.destinations = [*job.destinations, destination]
+    return wanted.values()
+
+
+def job_for(
+    tree: StoredTree, leaf: ArrayLeaf, position: Shape, destinations: Sequence[Destination]
+) -> Job:
+    metadata = leaf.type.metadata
+    start = metadata.chunk_start(position)
+    if metadata.flat:
+        size = tuple(map(len, metadata.chunk_region(position)))
+        # A chunk that spans two runs stops at the first. Only checks ask for chunks of these.
+        start, size, extent = next(flat.located(metadata, start, size, tree.find_runs(leaf)))
+        return Job(leaf, start, _box_metadata(metadata, size), extent, destinations)
+    job = Job(leaf, start, metadata, tree.find_chunk(leaf, position), destinations)
+    if job.extent is None and metadata.fill is None:
+        key = join(leaf.name, metadata.chunk_key(position))
+        raise damage(tree.folder, job, f"its index lacks the chunk {key!r}")
+    return job
+
+
+def stored_bytes(tree: StoredTree, leaf: ArrayLeaf, regions: Iterable[Region]) -> int:
+    """What reading these regions would fetch; for plain zarr files, an estimate."""
+    metadata = leaf.type.metadata
+    if metadata.flat:
+        return sum(job.metadata.chunk_bytes for job in _flat_jobs(tree, leaf, list(regions), ()))
+    positions = {p for region in regions for p in grid.chunks_touching(region, metadata.chunks)}
+    extents = filter(None, (tree.find_chunk(leaf, position) for position in positions))
+    return sum(metadata.chunk_bytes if e.length is None else e.length for e in extents)
+
+
+def damage(folder: Folder, job: Job, reason: str) -> CorruptCheckpointError:
+    return CorruptCheckpointError(
+        f"leaf {describe(job.leaf.path)} is damaged in {folder / job.file}: {reason}"
+    )
+
+
+def _flat_jobs(
+    tree: StoredTree, leaf: ArrayLeaf, regions: Sequence[Region], outs: Sequence[Destination]
+) -> Iterator[Job]:
+    metadata, runs = leaf.type.metadata, tree.find_runs(leaf)
+    for box in flat.boxes(metadata, regions):
+        destinations = [outs[number] for number in box.wanted_by] if outs else []
+        for start, size, extent in flat.located(metadata, box.start, box.size, runs):
+            yield Job(leaf, start, _box_metadata(metadata, size), extent, destinations)
+
+
+@functools.lru_cache(maxsize=4096)
+def _box_metadata(whole: ArrayMetadata, size: Shape) -> ArrayMetadata:
+    bits = whole.packed_bits
+    return ArrayMetadata(size, whole.dtype_name, size, checksummed=False, packed_bits=bits)
