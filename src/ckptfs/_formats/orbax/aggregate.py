@@ -14,8 +14,8 @@ from ckptfs._model.zarr_metadata import parse_shape
 
 PLACEHOLDER_PREFIXES = ("PLACEHOLDER://", "AGGREGATED://")
 
-_ARRAY, _COMPLEX, _SCALAR, _TUPLE = 1, 2, 3, 4
-_CHUNKED = "__msgpack_chunked_array__"
+ARRAY, _COMPLEX, _SCALAR, _TUPLE = 1, 2, 3, 4
+CHUNKED = "__msgpack_chunked_array__"
 _MOST_NESTED_TUPLES = 16
 
 
@@ -38,11 +38,11 @@ def _unpack(stored: bytes, depth: int) -> Any:
 
     def extension(code: int, content: bytes) -> Any:
         value = _unpack(content, depth + 1)
-        if code in (_ARRAY, _SCALAR):
+        if code in (ARRAY, _SCALAR):
             shape, dtype, data = value
             array = np.frombuffer(expect(data, bytes), dtypes.from_name(dtype))
             array = array.reshape(parse_shape(shape))
-            return array if code == _ARRAY else array.reshape(())[()]
+            return array if code == ARRAY else array.reshape(())[()]
         if code == _COMPLEX:
             return complex(*value)
         if code == _TUPLE:
@@ -72,10 +72,10 @@ def _assemble(node: Any, depth: int) -> Any:
     if depth > MAX_DEPTH:
         raise ValueError(f"the tree is nested more than {MAX_DEPTH} deep")
     if isinstance(node, dict):
-        if _CHUNKED in node:
-            chunks = [expect(chunk, np.ndarray) for chunk in _in_order(node["chunks"])]
+        if CHUNKED in node:
+            chunks = [expect(chunk, np.ndarray) for chunk in in_order(node["chunks"])]
             joined = np.concatenate(chunks, casting="no")
-            return joined.reshape(parse_shape(_in_order(node["shape"])))
+            return joined.reshape(parse_shape(in_order(node["shape"])))
         return {key: _assemble(child, depth + 1) for key, child in node.items()}
     if isinstance(node, list | tuple):
         return type(node)([_assemble(child, depth + 1) for child in node])
@@ -84,7 +84,7 @@ def _assemble(node: Any, depth: int) -> Any:
     return node
 
 
-def _in_order(numbered: Any) -> list[Any]:
+def in_order(numbered: Any) -> list[Any]:
     if isinstance(numbered, dict):
         return [numbered[str(number)] for number in range(len(numbered))]
     return list(numbered)

@@ -1,4 +1,4 @@
-"""Reading a tree that Orbax 0.2 to 0.12 wrote."""
+"""Reading a tree that Orbax 0.2 to 0.12, or T5X, wrote."""
 
 import base64
 import collections
@@ -14,12 +14,12 @@ from ckptfs._chunks.decoding import Destination
 from ckptfs._chunks.reader import ChunkReader, plan_jobs
 from ckptfs._chunks.stored import Extent, StoredTree
 from ckptfs._commit import names
-from ckptfs._formats.orbax import aggregate
+from ckptfs._formats.orbax import aggregate, t5x
 from ckptfs._formats.orbax.ocdbt.reader import read_extent, read_index
 from ckptfs._model import limits, tree
 from ckptfs._model.documents import expect, expect_count, parsing
 from ckptfs._model.grid import Shape
-from ckptfs._model.tree import ArrayLeaf, ArrayType, Layout, Path, Positions, describe, dotted
+from ckptfs._model.tree import ArrayLeaf, ArrayType, Layout, Path, describe, dotted
 from ckptfs._model.zarr_metadata import ZARR2_NAME, ZARR3_NAME, ArrayMetadata, checked, parse_zarr
 from ckptfs._storage.folder import Folder
 from ckptfs._storage.keys import is_key, join
@@ -43,6 +43,12 @@ class _Reference:
     path: Path
     name: str
     kind: str | None
+    described: ArrayMetadata | None = None
+    """What the structure itself says of the array."""
+
+
+class _Branch(dict[Any, Any]):
+    """A node while its entries are collected. An NNX list has names as well as indices for keys."""
 
 
 def read_json(folder: Folder, name: str) -> Any:
@@ -60,8 +66,11 @@ def lost_marker(folder: Folder) -> CorruptCheckpointError:
     )
 
 
-def read_orbax_tree(folder: Folder, children: Collection[str]) -> StoredTree:
-    return _Reader(folder, children).read()
+def read_orbax_tree(
+    folder: Folder, children: Collection[str], only_array: str | None = None
+) -> StoredTree:
+    """`only_array` names the one array of a folder that was written with no structure."""
+    return _Reader(folder, children).read(only_array)
 
 
 class _Reader:
@@ -89,8 +98,8 @@ class _Reader:
         self._parsed: dict[bytes, ArrayMetadata] = {}
         self._aggregated: dict[ArrayLeaf, Extent] = {}
 
-    def read(self) -> StoredTree:
-        root = self._structure()
+    def read(self, only_array: str | None) -> StoredTree:
+        root = self._structure() if only_array is None else _Reference((), only_array, None)
         references = [leaf for _, leaf in tree.leaves(root) if isinstance(leaf, _Reference)]
         values: dict[Any, Any] = {ref: self._string(ref) for ref in references}
         wanted = [ref for ref in references if values[ref] is None]
@@ -139,6 +148,8 @@ class _Reader:
     def _from_aggregate(self, node: Any, path: Path) -> Any:
         if len(dotted(path)) > limits.MAX_NAME_LENGTH:
             raise ValueError(f"a name is longer than {limits.MAX_NAME_LENGTH} characters")
+        if t5x.is_spec(node):
+            return _Reference(path, t5x.folder_name(node), "np.ndarray", t5x.metadata_of(node))
         if isinstance(node, dict):
             return {key: self._from_aggregate(child, (*path, key)) for key, child in node.items()}
         if isinstance(node, list | tuple):
@@ -173,8 +184,8 @@ class _Reader:
         slot = None
         for key in entry["key_metadata"]:
             is_index = _IS_INDEX[key["key_type"]]
-            node = node.setdefault(slot, Positions() if is_index else {})
-            if type(node) is not (Positions if is_index else dict):
+            node = node.setdefault(slot, _Branch())
+            if type(node) is not _Branch:
                 raise ValueError(f"the node {describe(tuple(path))} has two types")
             slot = expect_count(int(key["key"])) if is_index else str(key["key"])
             path.append(slot)
@@ -251,6 +262,8 @@ class _Reader:
                         stored, all_chunks_stored=self._all_chunks_stored
                     )
             return self._parsed[stored]
+        if reference.described:
+            return reference.described
         missing = self._key(reference.name, candidates[0])
         raise CorruptCheckpointError(
             f"{self._folder}: leaf {describe(reference.path)} lacks {missing!r}"
@@ -297,7 +310,7 @@ def _with_lists(node: Any) -> Any:
     if not isinstance(node, dict):
         return node
     converted = {key: _with_lists(child) for key, child in node.items()}
-    if type(node) is Positions and node.keys() == set(range(len(node))):
+    if type(node) is _Branch and node.keys() == set(range(len(node))):
         return [converted[position] for position in range(len(node))]
     return converted
 

@@ -2,22 +2,32 @@
 
 import contextlib
 import json
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import cast
 
+from ckptfs._chunks.lfs import naming_pointers
 from ckptfs._chunks.stored import StoredTree
 from ckptfs._commit import foreign, names
 from ckptfs._commit.record import SIGNATURES
 from ckptfs._commit.status import State, Status, inspect, inspect_if_allowed, unfinished
 from ckptfs._formats import base
 from ckptfs._formats.base import METRICS_ITEM, Item, Kind, Place, Selection
-from ckptfs._formats.orbax.reader import lost_marker, read_json, read_orbax_tree
+from ckptfs._formats.orbax import handlers
+from ckptfs._formats.orbax.handlers import Handler
+from ckptfs._formats.orbax.reader import lost_marker, read_json
 from ckptfs._model.documents import JsonValue, expect_shallow, expect_time, parsing
-from ckptfs._model.report import Report
+from ckptfs._model.report import Problem, Report
 from ckptfs._model.zarr_metadata import ArrayMetadata
 from ckptfs._storage.folder import Folder
 from ckptfs._storage.location import commits_by_rename
-from ckptfs.errors import CorruptCheckpointError, IncompleteCheckpointError, UnsupportedError
+from ckptfs.errors import (
+    CkptfsError,
+    CorruptCheckpointError,
+    IncompleteCheckpointError,
+    UnsupportedError,
+)
+
+_MOST_ITEMS_SEARCHED = 16
 
 
 class OrbaxFormat(base.Format):
@@ -29,6 +39,7 @@ class OrbaxFormat(base.Format):
             return as_item
         is_bare = status.state is State.OTHER and foreign.holds_bare_items(folder, status.children)
         if not (is_bare or status.state is State.UNMARKED):
+            _refuse_remains(place)
             return None
         if place.allow_unmarked or (is_bare and commits_by_rename(folder.location)):
             return Selection(_Source(folder, status))
@@ -52,31 +63,69 @@ def _open_as_item(place: Place) -> Selection | None:
     return None
 
 
+def _refuse_remains(place: Place) -> None:
+    """Names the damage to a tree or a step that lost the only file by which it could be known."""
+    folder, children = place.folder, place.status.children
+    if not (place.status.marker or commits_by_rename(folder.location)):
+        return  # It may just as well be on its way.
+    if handlers.has_remains_of_tree(children):
+        raise handlers.lost_structure(folder)
+    items = handlers.subfolders(children)
+    may_be_step = len(items) == len(children) <= _MOST_ITEMS_SEARCHED
+    if may_be_step and not any(map(names.looks_like_step, items)):
+        found = {item: inspect_if_allowed(folder / item) for item in items}
+        unknown = {i: s.children for i, s in found.items() if s and s.state is State.OTHER}
+        lost = [item for item in unknown if handlers.has_remains_of_tree(unknown[item])]
+        if lost and len(unknown) == len(items):
+            raise handlers.lost_structure(folder / lost[0])
+
+
 class _Source(base.Source):
+    """An item that is listed but has no files harms no other, and fails when it is read."""
+
     def __init__(self, folder: Folder, status: Status) -> None:
-        self.folder, self.status = folder, status
+        self.folder, self.status, children = folder, status, status.children
         with parsing(folder / names.CHECKPOINT_METADATA):
             fields = read_json(folder, names.CHECKPOINT_METADATA) or {}
             self.metadata = fields.get("custom_metadata") or fields.get("custom") or None
             expect_shallow(self.metadata)
             committed = fields.get("commit_timestamp_nsecs")
             self.time = None if committed is None else expect_time(committed / 1e9)
-            handlers = fields.get("item_handlers")
-            listed = [*map(base.expect_item_name, handlers)] if isinstance(handlers, dict) else []
-        self._children: dict[Item, Collection[str]] = {None: status.children}
-        self.kinds = {None: _kind(folder, status.children)}
+            recorded = fields.get("item_handlers")
+            listed = dict(recorded) if isinstance(recorded, dict) else {}
+            items = sorted({*map(base.expect_item_name, listed), *handlers.subfolders(children)})
+        own = recorded if fields else _recorded_above(folder, children)
+        self._children: dict[Item, Collection[str]] = {None: children}
+        handler = Handler.OTHER if listed else handlers.handler_of(own, children)
+        self._handlers: dict[Item, Handler] = {None: handler}
+        self._missing: list[str] = []
+        self.kinds = {None: _kind(folder, children, handler)}
         if self.kinds[None] is Kind.OPAQUE:
-            folders = {name[:-1] for name in status.children if name.endswith("/")}
-            items = sorted({*listed, *filter(_may_be_item, folders)})
-            inside = folder.map(lambda item: foreign.visible(folder / item), items)
-            self._children = dict(zip(items, inside, strict=True))
-            self.kinds = {item: _kind(folder / item, self._children[item]) for item in items}
+            self._find_items(items, listed)
         with super().unchanged():
             if any(_is_ours(folder / (i or ""), inside) for i, inside in self._children.items()):
                 raise lost_marker(folder)
-            if not self.kinds or not all(self._children.values()):
-                gone = next((i for i in self.kinds if not self._children[i]), names.TREE_METADATA)
-                raise CorruptCheckpointError(f"{folder / (gone or '')} is missing")
+            if not self.kinds:
+                raise handlers.lost_structure(folder)
+
+    def _find_items(self, items: list[str], recorded: Mapping[str, object]) -> None:
+        inside = self.folder.map(lambda item: foreign.visible(self.folder / item), items)
+        self._children, self._handlers, kinds = {}, {}, dict[Item, Kind]()
+        for item, children in zip(items, inside, strict=True):
+            handler = handlers.handler_of(recorded.get(item), children)
+            if handlers.is_missing(self.folder / item, children, handler):
+                self._missing.append(item)
+            elif not children:
+                continue  # Some handlers write nothing.
+            self._children[item], self._handlers[item] = children, handler
+            kind = _kind(self.folder / item, children, handler)
+            kinds[item] = Kind.OPAQUE if item in self._missing else kind
+        # No other item may stand in for the one that a caller who names none would mean.
+        has_tree = Kind.TREE in kinds.values()
+        for item in self._missing:
+            if self._handlers[item] is not Handler.JSON and (item == "default" or not has_tree):
+                kinds[item] = Kind.TREE
+        self.kinds = kinds
 
     @property
     def metrics(self) -> JsonValue:
@@ -85,13 +134,15 @@ class _Source(base.Source):
 
     def read(self, item: Item) -> StoredTree:
         folder, children = self.folder / (item or ""), self._children[item]
-        if self.kinds[item] is Kind.OPAQUE:
-            raise UnsupportedError(
-                f"{folder} is neither a pytree nor JSON; it needs its own Orbax handler"
-            )
-        with self.unchanged():
+        with self.unchanged(), naming_pointers(folder):
+            if item in self._missing:
+                raise CorruptCheckpointError(f"{folder} is missing")
+            if self.kinds[item] is Kind.OPAQUE:
+                raise UnsupportedError(
+                    f"{folder} is neither a pytree nor JSON; it needs its own Orbax handler"
+                )
             if self.kinds[item] is Kind.TREE:
-                return read_orbax_tree(folder, children)
+                return handlers.read_arrays(folder, children, self._handlers[item])
             (file,) = set(children).intersection(foreign.JSON_ITEM_FILES)
             with parsing(folder / file):
                 return StoredTree(folder, expect_shallow(json.loads(folder.read(file))))
@@ -113,7 +164,9 @@ class _Source(base.Source):
         unchecked.append("strings, scalars and JSON files, which have no checksums")
         if any(metadata.fill is not None for metadata in arrays):
             unchecked.append("missing chunks: this writer left out those that were all zero")
-        return Report([], [checked], unchecked)
+        missing = [item for item in self._missing if item in items]
+        problems = [Problem(f"{self.folder / item} is missing", item) for item in missing]
+        return Report(problems, [checked], unchecked)
 
     def verbatim(self) -> base.Verbatim | None:
         if not self.folder.capabilities.listable:
@@ -125,14 +178,21 @@ class _Source(base.Source):
             if not (names.is_litter(name) or names.attempt_of(name))
         }
         # An item needs a marker of its own for Orbax to read it on marker storage.
-        markers = {f"{item}/{names.MARKER}" for item in self.kinds if item} - sizes.keys()
+        present = (item for item in self.kinds if item and item not in self._missing)
+        markers = {f"{item}/{names.MARKER}" for item in present} - sizes.keys()
         return _Verbatim(sizes, dict.fromkeys(sorted(markers), names.ITEM_MARKER_TEXT))
 
 
 class _Verbatim(base.Verbatim):
     def open_copy(self, folder: Folder) -> base.Source:
         found = inspect(folder)
-        return _Source(folder, Status(found.state, found.marker, children=foreign.visible(folder)))
+        return _Copy(folder, Status(found.state, found.marker, children=foreign.visible(folder)))
+
+
+class _Copy(_Source):
+    def check(self, items: Collection[Item], arrays: Sequence[ArrayMetadata]) -> Report:
+        """An item that was removed from the original does not stop the others being copied."""
+        return super().check((), arrays)
 
 
 def _is_ours(folder: Folder, children: Collection[str]) -> bool:
@@ -143,12 +203,21 @@ def _is_ours(folder: Folder, children: Collection[str]) -> bool:
     )
 
 
-def _may_be_item(name: str) -> bool:
-    return name not in (names.LOCK, "d") and not name.startswith((".", "ocdbt.process_"))
+def _recorded_above(folder: Folder, children: Collection[str]) -> object:
+    """The handler that a step records for this folder, where it could be a wrapped value."""
+    if folder.name and names.MANIFEST not in children and len(handlers.subfolders(children)) < 3:
+        with contextlib.suppress(CkptfsError), parsing(folder.parent):
+            step = read_json(folder.parent.with_retries(0), names.CHECKPOINT_METADATA)
+            return step["item_handlers"][folder.name]
+    return None
 
 
-def _kind(folder: Folder, children: Collection[str]) -> Kind:
-    if foreign.holds_tree(folder, children):
+def _kind(folder: Folder, children: Collection[str], handler: Handler) -> Kind:
+    """A tree that lost its structure is still a tree, so that reading it reports the damage."""
+    if foreign.holds_tree(folder, children) or handlers.has_remains_of_tree(children):
         return Kind.TREE
-    is_json = len(set(children).intersection(foreign.JSON_ITEM_FILES)) == 1
-    return Kind.JSON if is_json else Kind.OPAQUE
+    if len(set(children).intersection(foreign.JSON_ITEM_FILES)) == 1:
+        return Kind.JSON
+    if handler is Handler.UNRECORDED and handlers.holds_only_arrays(folder, children):
+        return Kind.TREE
+    return Kind.TREE if handler in handlers.WRITE_ARRAYS else Kind.OPAQUE
