@@ -2,29 +2,43 @@
 
 import contextlib
 import pkgutil
+import re
 from collections.abc import Iterator
 
+from ckptfs._chunks import lfs
 from ckptfs._commit import names
 from ckptfs._commit.status import State, Status, inspect, inspect_if_allowed
 from ckptfs._formats.base import Format, Place, Selection, Summary
 from ckptfs._storage.folder import Folder
-from ckptfs.errors import CkptfsError, NotACheckpointError, NotFoundError, StorageError
+from ckptfs.errors import (
+    CkptfsError,
+    CorruptCheckpointError,
+    NotACheckpointError,
+    NotFoundError,
+    StorageError,
+)
 
 # In the order in which they are tried. Each is imported only when it is reached.
 FORMATS = [
     "ckptfs._formats.native.source:NativeFormat",
+    "ckptfs._formats.safetensors.source:SafetensorsFormat",
     "ckptfs._formats.orbax.source:OrbaxFormat",
+    "ckptfs._formats.flax.source:FlaxFormat",
 ]
 
 _LEVELS_SEARCHED = 6
+_FOLDERS_SEARCHED = 20
+_FLAX_FILE = re.compile(r"checkpoint_[0-9.e+-]+|.*\.msgpack")
+_OTHER_WEIGHTS = re.compile(r".*\.(bin|pt|pth|ckpt|h5|onnx|gguf|pkl|npz)")
 
 
 def find(folder: Folder, allow_unmarked: bool = False) -> Selection:
     """Opens a checkpoint or one of its items, or explains why that cannot be done."""
     place = Place(folder, inspect(folder), allow_unmarked)
-    for stored_format in _formats():
-        if found := stored_format.open(place):
-            return found
+    with lfs.naming_pointers(folder):
+        for stored_format in _formats():
+            if found := stored_format.open(place):
+                return found
     raise _not_a_checkpoint(folder, place.status)
 
 
@@ -43,9 +57,14 @@ def _formats() -> Iterator[Format]:
 def _not_a_checkpoint(folder: Folder, status: Status) -> CkptfsError:
     if status.state is State.ABSENT and not folder.is_file():
         return NotFoundError(f"there is no checkpoint at {folder}")
+    if status.state is State.ABSENT and (found := lfs.pointer_among(folder.parent, [folder.name])):
+        return found
+    if found := _pointer_in(folder, status):
+        return found
     folders = [name[:-1] for name in status.children if name.endswith("/")]
-    steps = sorted(filter(names.looks_like_step, folders), key=lambda n: (len(n), n), reverse=True)
-    for name in (steps + sorted(folders))[:20]:
+    steps = sorted(filter(names.looks_like_step, folders), key=_by_length, reverse=True)
+    models = []
+    for name in (steps + sorted(folders))[:_FOLDERS_SEARCHED]:
         inside = inspect_if_allowed(folder / name)
         if inside and inside.state in (State.COMMITTED, State.UNMARKED):
             what = "the root of a run" if name in steps else "a folder of checkpoints"
@@ -58,6 +77,10 @@ def _not_a_checkpoint(folder: Folder, status: Status) -> CkptfsError:
                     command="`ckptfs ls` lists the steps.",
                 )
             return error
+        if inside and not steps and (found := _pointer_in(folder / name, inside)):
+            return found
+        if inside and any(child.endswith(".safetensors") for child in inside.children):
+            models.append(name)
     above = folder
     for _ in range(min(_LEVELS_SEARCHED, folder.location.key.count("/") + 1)):
         above = above.parent
@@ -67,4 +90,23 @@ def _not_a_checkpoint(folder: Folder, status: Status) -> CkptfsError:
                 return NotACheckpointError(
                     f"{folder} is inside a checkpoint, but is not an item. Did you mean {above}?"
                 ).with_hint("subtree= loads part of a tree")
+    files = sorted(status.children, key=_by_length, reverse=True)
+    if likely := [*filter(_FLAX_FILE.fullmatch, files), *models]:
+        return NotACheckpointError(
+            f"{folder} is not a checkpoint. Did you mean {folder / likely[0]}?"
+        )
+    if others := sorted(filter(_OTHER_WEIGHTS.fullmatch, status.children or [folder.name])):
+        return NotACheckpointError(
+            f"{folder} is not a checkpoint: ckptfs does not read files such as {others[0]!r}. "
+            "Convert the weights to safetensors"
+        )
     return NotACheckpointError(f"{folder} is not a checkpoint")
+
+
+def _pointer_in(folder: Folder, status: Status) -> CorruptCheckpointError | None:
+    """Old releases of Orbax and T5X are known only by the content of one file."""
+    return lfs.pointer_among(folder, {names.AGGREGATE}.intersection(status.children))
+
+
+def _by_length(name: str) -> tuple[int, str]:
+    return len(name), name

@@ -1,0 +1,1 @@
+"""The one-file checkpoints of `flax.serialization` and `flax.training.checkpoints`."""

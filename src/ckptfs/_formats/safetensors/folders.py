@@ -1,0 +1,69 @@
+"""Which files of a model folder are the model.
+
+Such a folder collects things: other formats, variants, shards of an earlier save. Only an index
+makes shards a model, and where two models could be meant, neither is chosen.
+"""
+
+import re
+from collections.abc import Collection
+
+from ckptfs._storage.folder import Folder
+from ckptfs._storage.keys import is_key
+from ckptfs.errors import IncompleteCheckpointError, NotACheckpointError
+
+SUFFIX = ".safetensors"
+SINGLE = "model.safetensors"
+INDEX = "model.safetensors.index.json"
+JOURNAL = ".ckptfs-export"
+"""Present while an export is under way."""
+
+_INDEX = re.compile(r".*\.safetensors\.index(\.[^.]+)?\.json", re.DOTALL)
+_SHARD = re.compile(r".*-[0-9]+-of-[0-9]+(\.[^.]+)?\.safetensors", re.DOTALL)
+_MOST_NAMED = 10
+
+
+def is_index(name: str) -> bool:
+    return bool(_INDEX.fullmatch(name))
+
+
+def is_shard(name: str) -> bool:
+    return bool(_SHARD.fullmatch(name))
+
+
+def is_relevant(name: str) -> bool:
+    return name.endswith(SUFFIX) or is_index(name) or name == JOURNAL
+
+
+def candidates(folder: Folder, children: Collection[str]) -> list[str]:
+    """The files and indexes that may be the model. The names that transformers uses come first."""
+    if usual := [name for name in (SINGLE, INDEX) if name in children]:
+        return usual
+    found = sorted(filter(is_relevant, children))
+    if JOURNAL in found:
+        raise IncompleteCheckpointError(f"an export to {folder} is under way, or was cut short")
+    shards = [name for name in found if is_shard(name)]
+    if shards and not any(map(is_index, found)):
+        raise IncompleteCheckpointError(
+            f"{folder} has shards, such as {shards[0]!r}, but no {INDEX} to list them. A download "
+            "or a save is under way there, or was cut short"
+        )
+    return [name for name in found if not is_shard(name)]
+
+
+def ambiguous(folder: Folder, choices: list[str]) -> NotACheckpointError:
+    return NotACheckpointError(
+        f"{folder} holds several models: {choices[:_MOST_NAMED]}. Name the one that you mean, "
+        f"as in {folder / choices[0]}"
+    )
+
+
+def snapshot_in(folder: Folder, children: Collection[str]) -> Folder | None:
+    """For a repository in the Hub's cache, the snapshot of its main branch, or its only one."""
+    if not (folder.name.startswith("models--") and "snapshots/" in children):
+        return None
+    main = (folder.read_if_present("refs/main") or b"").decode(errors="replace").strip()
+    snapshots = sorted(name[:-1] for name in (folder / "snapshots").children() if name[-1] == "/")
+    if main not in snapshots and len(snapshots) > 1:
+        raise ambiguous(folder, [f"snapshots/{name}" for name in snapshots])
+    chosen = main or "".join(snapshots)
+    return folder / "snapshots" / chosen if is_key(chosen) else None
