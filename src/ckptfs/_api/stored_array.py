@@ -2,21 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import functools
+import operator
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from ckptfs._api.array_methods import ArrayMethods
 from ckptfs._chunks.reader import DEFAULT_MEMORY_BUDGET
 from ckptfs._inspect.notebook import notebook_bundle
 from ckptfs._model import dtypes
 from ckptfs._model.dtypes import Array, DType
 from ckptfs._model.grid import Shape
 from ckptfs._model.indexing import parse_index
-from ckptfs._model.tree import describe
+from ckptfs._model.tree import describe, dotted
 from ckptfs._reading.fill import AsJax, Wanted, fill
-from ckptfs._reading.read import read_regions
-from ckptfs._reading.ref import Lazy
+from ckptfs._reading.operands import converted
+from ckptfs._reading.read import read_regions, read_whole
+from ckptfs._reading.rearranging import indexed
+from ckptfs._reading.ref import ArrayRef, StoredRef
 from ckptfs.errors import InvalidArgumentError
 
 if TYPE_CHECKING:
@@ -25,21 +30,32 @@ if TYPE_CHECKING:
 
     from ckptfs._runtime.shardings import ShardingMetadata
 
+_ONLY_DESCRIBING = (np.shape, np.ndim, np.size, np.result_type, np.iscomplexobj, np.isrealobj)
 
-class StoredArray(Lazy):
+
+class StoredArray(ArrayMethods):
     """A leaf of `ckptfs.open(where).tree`.
 
         embedding = ckptfs.open(where).tree["embedding"]
         embedding[:8]            # reads only the chunks that hold these rows, as numpy
+        embedding.lazy[:8].T / 2 # reads nothing, and is another StoredArray
+        embedding.std()          # reads a block at a time
         np.asarray(embedding)
 
-    It also serves as a leaf of a `load` target, or of a tree to `save`. A PRNG key appears as its
-    uint32 data, with `key_impl` set.
+    It has the methods and operators of a `jax.Array`, and serves as a leaf of a `load` target, or
+    of a tree to `materialize`, `save` or `export`. A PRNG key appears as its uint32 data, with
+    `key_impl` set.
     """
+
+    # Above that of numpy's scalars, so `np.float32(2) * stored` is lazy; below that of its arrays.
+    __array_priority__ = -1.0
+
+    def _new(self, ref: ArrayRef) -> Any:
+        return StoredArray(ref)
 
     @property
     def name(self) -> str:
-        """Its name in zarr terms, as in `Checkpoint.zarr_store()`."""
+        """Its name in zarr terms, as in `Checkpoint.zarr_store()`. Empty if it was derived."""
         return self._ref.leaf.name
 
     @property
@@ -110,6 +126,28 @@ class StoredArray(Lazy):
     def __float__(self) -> float:
         return float(self.item())
 
+    def __complex__(self) -> complex:
+        return complex(self.item())
+
+    __hash__ = object.__hash__
+
+    def __eq__(self, other: object) -> Any:
+        return self._compare(operator.eq, other, self is other)
+
+    def __ne__(self, other: object) -> Any:
+        return self._compare(operator.ne, other, self is not other)
+
+    def _compare(self, function: Callable[..., Any], other: object, by_identity: bool) -> Any:
+        if not isinstance(other, StoredArray | int | float | complex):
+            return NotImplemented  # An array in memory compares itself with the values.
+        if isinstance(other, StoredArray):
+            lengths = zip(self.shape[::-1], other.shape[::-1], strict=False)
+            if any(a != b and 1 not in (a, b) for a, b in lengths):
+                return NotImplemented
+        elif self.size == 1:
+            return self._apply(function, self, other)
+        return _Comparison(lambda: self._apply(function, self, other)._ref, by_identity)
+
     def __deepcopy__(self, memo: object) -> StoredArray:
         return self  # It never changes, and its storage may not be copyable.
 
@@ -118,38 +156,76 @@ class StoredArray(Lazy):
         region, finish = parse_index(index, self.shape)
         return read_regions([(self._ref, region)])[0][finish]
 
+    @property
+    def lazy(self) -> _LazyIndexer:
+        """`stored.lazy[index]` reads nothing, and gives a `StoredArray`.
+
+        Besides basic indexing, one axis may take a list of positions or a mask.
+        """
+        return _LazyIndexer(self._ref)
+
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         if copy is False:
             raise ValueError("a StoredArray has to be read, which makes a copy")
-        values = read_regions([(self._ref, self._ref.metadata.region)])[0]
+        (values,) = read_whole([self._ref])
         return values if dtype is None else values.astype(dtype, copy=False)
 
+    def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        """Numpy's functions give numpy's results, where they would otherwise call JAX's methods."""
+        if function not in _ONLY_DESCRIBING:
+            args = tuple(map(_as_numpy, args))
+            kwargs = {name: _as_numpy(value) for name, value in kwargs.items()}
+        return np.empty(0).__array_function__(function, (np.ndarray,), args, kwargs)
+
     def __jax_array__(self) -> Any:
-        import jax.numpy as jnp
+        import jax
 
-        return jnp.asarray(np.asarray(self))
+        return jax.device_put(np.asarray(self))
 
-    def astype(self, dtype: Any) -> StoredArray:
-        """The same array, converted as it is read."""
+    def astype(self, dtype: Any, copy: bool = False, device: Any = None) -> Any:
+        """The same array, converted as it is read; or with a `device`, loaded there."""
         is_named = isinstance(dtype, str) and dtype in dtypes.ITEM_SIZES
         wanted = dtypes.from_name(dtype) if is_named else dtypes.storable(np.dtype(dtype))
         if wanted is None or self.key_impl:
             raise InvalidArgumentError(
                 f"leaf {describe(self._ref.leaf.path)} cannot become {dtype}"
             )
-        return self if wanted == self.dtype else StoredArray(self._ref.astype(wanted))
+        result = self if wanted == self.dtype else StoredArray(converted(self._ref, wanted))
+        return result if device is None else result.to_device(device)
 
-    def item(self) -> Any:
-        if self.size != 1:
-            raise ValueError(f"an array of shape {self.shape} is not a single value")
-        return np.asarray(self).item()
+    def item(self, *args: Any) -> Any:
+        """The only element, or the one at a flat position or at an index."""
+        index = args[0] if len(args) == 1 and isinstance(args[0], tuple) else args
+        if not index:
+            if self.size != 1:
+                raise ValueError(f"an array of shape {self.shape} is not a single value")
+            index = (0,) * self.ndim
+        elif len(index) == 1:
+            index = np.unravel_index(range(self.size)[index[0]], self.shape)
+        elif len(index) != self.ndim:
+            raise ValueError(f"an array of shape {self.shape} has no element {index}")
+        return self[(*index, ...)].item()
 
-    def to_device(self, device: Any = None) -> Any:
+    def tolist(self) -> Any:
+        return np.asarray(self).tolist()
+
+    def addressable_data(self, index: int) -> Any:
+        """One shard of `to_device()`."""
+        return self.to_device().addressable_data(index)
+
+    def copy_to_host_async(self) -> None:
+        """Does nothing, since the array is on no device."""
+
+    def to_device(self, device: Any = None, *, stream: None = None) -> Any:
         """Loads onto a device or a sharding; by default, as `load` would."""
         from ckptfs._runtime.placing import like_on
 
+        if stream is not None:
+            raise NotImplementedError("to_device takes no stream, as in JAX")
         like = None if device is None else like_on(self.shape, self.dtype, device)
-        wanted = Wanted(self._ref, AsJax(self._ref.leaf.type, self.key_impl, like))
+        wanted = Wanted(
+            self._ref, AsJax(self._ref.leaf.type, self.key_impl, like), self._ref.leaf.path
+        )
         return fill([wanted], DEFAULT_MEMORY_BUDGET)[0]
 
     def tensorstore(self) -> tensorstore.TensorStore:
@@ -159,7 +235,9 @@ class StoredArray(Lazy):
         return as_tensorstore(self._ref, repr(self))
 
     def __repr__(self) -> str:
-        return f"StoredArray({self.name!r}, {self.dtype.name}{list(self.shape)})"
+        is_derived = not isinstance(self._ref.unconverted, StoredRef)
+        name = f"from {dotted(self._ref.leaf.path)!r}" if is_derived else repr(self.name)
+        return f"StoredArray({name}, {self.dtype.name}{list(self.shape)})"
 
     def __treescope_ndarray_adapter__(self) -> Any:
         from ckptfs._inspect.treescope_adapter import current_adapter
@@ -173,3 +251,33 @@ class StoredArray(Lazy):
 
     def _repr_mimebundle_(self, **options: object) -> dict[str, str] | None:
         return notebook_bundle(self)
+
+
+class _Comparison(StoredArray):
+    """`==` or `!=`, element by element.
+
+    Its truth is that of `is`, because lists, sets and dicts of `StoredArray`s ask for it. They ask
+    for nothing else, so the array is worked out only on use.
+    """
+
+    def __init__(self, make: Callable[[], ArrayRef], by_identity: bool) -> None:
+        self._make, self._by_identity = make, by_identity
+
+    @functools.cached_property
+    def _ref(self) -> ArrayRef:  # type: ignore[override]
+        return self._make()
+
+    def __bool__(self) -> bool:
+        return self._by_identity
+
+
+class _LazyIndexer:
+    def __init__(self, ref: ArrayRef) -> None:
+        self._ref = ref
+
+    def __getitem__(self, index: Any) -> StoredArray:
+        return StoredArray(indexed(self._ref, index))
+
+
+def _as_numpy(value: Any) -> Any:
+    return np.asarray(value) if isinstance(value, StoredArray) else value

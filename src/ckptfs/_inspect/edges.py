@@ -10,6 +10,7 @@ from ckptfs._chunks.reader import stored_bytes
 from ckptfs._model import grid
 from ckptfs._model.dtypes import Array
 from ckptfs._model.grid import Region, Shape
+from ckptfs._reading.blocks import stored_regions
 from ckptfs._reading.read import read_regions
 from ckptfs._reading.ref import ArrayRef
 from ckptfs.errors import InvalidArgumentError
@@ -52,10 +53,14 @@ def cut_mask(mask: object, shape: Shape, edges: Edges) -> Array:
 
 def cost(array: ArrayRef, edges: Edges) -> int:
     """The bytes to fetch, or to decode if that is more: a chunk of zeros is small but slow."""
-    regions = [region for region, _ in _corners(array.shape, edges)]
-    chunks = {p for region in regions for p in grid.chunks_touching(region, array.metadata.chunks)}
-    decoded = len(chunks) * array.metadata.chunk_bytes
-    return max(decoded, stored_bytes(array.tree, array.leaf, regions))
+    corners, total = [region for region, _ in _corners(array.shape, edges)], 0
+    for ref, regions in stored_regions(array, corners).items():
+        chunks = {
+            p for region in regions for p in grid.chunks_touching(region, ref.metadata.chunks)
+        }
+        decoded = len(chunks) * ref.metadata.chunk_bytes
+        total += max(decoded, stored_bytes(ref.tree, ref.leaf, regions))
+    return total
 
 
 def _cut_shape(shape: Shape, edges: Edges) -> Shape:

@@ -6,17 +6,15 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ckptfs._model import dtypes
 from ckptfs._model.dtypes import Array
+from ckptfs._reading.reducing import widest
 
 _PIECE = 1 << 18  # Elements widened at once: small enough to stay in the cache.
 
 
 def widened(values: Array) -> Iterator[Array]:
     """Flat pieces in a standard dtype that holds every value exactly."""
-    wide = {"c": "complex128", "u": "uint64", "b": "uint64"}.get(values.dtype.kind, "int64")
-    wide = "float64" if dtypes.is_float(values.dtype) else wide
-    flat = values.reshape(-1)
+    wide, flat = widest(values.dtype), values.reshape(-1)
     for start in range(0, flat.size, _PIECE):
         with np.errstate(invalid="ignore"):  # A signalling NaN is just a NaN here.
             piece = flat[start : start + _PIECE].astype(wide)

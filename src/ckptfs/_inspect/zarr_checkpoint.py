@@ -17,7 +17,7 @@ from ckptfs._model.grid import Shape
 from ckptfs._model.zarr_metadata import ZARR3_NAME, ArrayMetadata
 from ckptfs._reading.opened import Opened
 from ckptfs._reading.read import read_regions
-from ckptfs._reading.ref import ArrayRef
+from ckptfs._reading.ref import ArrayRef, StoredRef
 from ckptfs._storage.keys import basename, dirname, is_key
 from ckptfs._storage.location import Location
 from ckptfs.errors import IncompleteCheckpointError, UnsupportedError
@@ -35,7 +35,7 @@ class CheckpointStore(BlockingStore):
         super().__init__(read_only=True)
         self._checkpoint = checkpoint
         source, stored = checkpoint.source, checkpoint.stored
-        self._arrays = _by_path([ArrayRef(source, stored, a) for a in tree.arrays(stored.root)])
+        self._arrays = _by_path([StoredRef(source, stored, a) for a in tree.arrays(stored.root)])
         self._members: dict[str, set[str]] = collections.defaultdict(set, {"": set()})
         for path in self._arrays:
             while path:

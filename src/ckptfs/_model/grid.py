@@ -58,6 +58,25 @@ def whole(shape: Shape) -> Region:
     return tuple(map(range, shape))
 
 
+def shape_of(region: Region) -> Shape:
+    return tuple(map(len, region))
+
+
+def index_of(region: Region) -> Any:
+    """The numpy index that takes a region. The ellipsis keeps even a 0-d result a view."""
+    return (*(slice(span.start, span.stop, span.step) for span in region), ...)
+
+
+def broadcast_from(region: Region, shape: Shape) -> Region:
+    """The part of an array of `shape` that broadcasts to a region of a larger one."""
+    spans = region[len(region) - len(shape) :]
+    return tuple(range(1) if n == 1 else span for n, span in zip(shape, spans, strict=True))
+
+
+def box(start: Shape, size: Shape) -> Region:
+    return tuple(range(low, low + length) for low, length in zip(start, size, strict=True))
+
+
 def region_of(slices: Slices, shape: Shape) -> Region:
     return tuple(range(*piece.indices(length)) for piece, length in zip(slices, shape, strict=True))
 
@@ -106,3 +125,42 @@ def slabs(start: Shape, size: Shape, itemsize: int, most: int) -> Iterator[tuple
                 (*leading, start[axis] + row, *start[axis + 1 :]),
                 (*[1] * axis, min(rows, size[axis] - row), *size[axis + 1 :]),
             )
+
+
+def blocking(shape: Shape, chunks: Shape, least: int) -> Shape:
+    """Fits chunks to a shape: at least `least` elements where it has them, and little padding."""
+    sizes = [max(1, min(size, length)) for size, length in zip(chunks, shape, strict=True)]
+    for axis, length in reversed(list(enumerate(shape))):
+        size = max(1, min(length, sizes[axis] * -(-least // math.prod(sizes))))
+        sizes[axis] = _even_cut(length, size) if -length % size > length // 8 else size
+    return tuple(sizes)
+
+
+def blocks(shape: Shape, chunks: Shape, most: int) -> Iterator[Region]:
+    """Covers an array with regions of at most `most` elements, of whole chunks where they fit."""
+    if 0 in shape:
+        return
+    counts = tuple(-(-length // size) for length, size in zip(shape, chunks, strict=True))
+    for first, count in slabs((0,) * len(shape), counts, 1, max(1, most // math.prod(chunks))):
+        start = tuple(index * size for index, size in zip(first, chunks, strict=True))
+        lengths = zip(count, chunks, shape, start, strict=True)
+        extent = tuple(min(n * size, end - low) for n, size, end, low in lengths)
+        yield from itertools.starmap(box, slabs(start, extent, 1, most))
+
+
+def boxes_of_run(shape: Shape, start: int, stop: int) -> Iterator[Region]:
+    """Cuts the elements from `start` to `stop`, counted in C order, into consecutive boxes."""
+    if not shape:
+        yield ()
+        return
+    row = math.prod(shape[1:])
+    while start < stop:
+        index, offset = divmod(start, row)
+        if rows := (0 if offset else (stop - start) // row):
+            yield (range(index, index + rows), *whole(shape[1:]))
+            start += rows * row
+        else:
+            end = min(row, offset + stop - start)
+            for inner in boxes_of_run(shape[1:], offset, end):
+                yield (range(index, index + 1), *inner)
+            start += end - offset

@@ -8,11 +8,13 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple
 
+import numpy as np
+
 from ckptfs._model.grid import Region
-from ckptfs._model.tree import ArrayType, Path, PyTree, describe
+from ckptfs._model.tree import ArrayLeaf, ArrayType, Path, PyTree, describe
 from ckptfs._progress import Progress, reporting
 from ckptfs._reading.read import read_regions
-from ckptfs._reading.ref import ArrayRef
+from ckptfs._reading.ref import ArrayRef, Constant
 
 if TYPE_CHECKING:
     from ckptfs._runtime.placing import Placement
@@ -28,12 +30,14 @@ class AsJax(NamedTuple):
     """A leaf of the target."""
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False)
 class Wanted:
     """One array to produce: with the dtype of `ref`, and as numpy unless `jax` is given."""
 
     ref: ArrayRef
     jax: AsJax | None = None
+    path: Path = ()
+    """What messages call it."""
 
 
 class _Order(NamedTuple):
@@ -53,21 +57,29 @@ def fill(wanted: Sequence[Wanted], budget: int, progress: Progress = None) -> li
     is_staged = any(order.placement and not order.placement.is_adopted for order in orders)
     budget = budget // 2 if is_staged else budget
     total = sum(order.nbytes for order in orders) if progress else 0
-    arrays = []
+    arrays: dict[Wanted, PyTree] = {}
     with reporting(progress, total, "Loading") as advance:
         for batch in _batches(orders, budget) if is_staged else [orders]:
             regions = [(order.wanted.ref, region) for order in batch for region in order.regions]
             values = iter(read_regions(regions, budget, advance))
-            arrays += [_finish(order, values) for order in batch]
+            arrays.update((order.wanted, _finish(order, values)) for order in batch)
             del values  # Before the next batch is read.
-    return arrays
+    return [arrays[each] for each in wanted]
 
 
 def _finish(order: _Order, values: Iterator[PyTree]) -> PyTree:
     wanted, regions, placement = order
     if not (placement and wanted.jax):
         return next(values)
-    return placement.place([next(values) for _ in regions], wanted.jax.key_impl, wanted.ref.leaf)
+    if (resident := _on_devices(wanted.ref)) is not None:
+        return placement.move(resident, wanted.jax.key_impl, wanted.path)
+    return placement.place([next(values) for _ in regions], wanted.jax.key_impl, wanted.path)
+
+
+def _on_devices(ref: ArrayRef) -> PyTree:
+    """The `jax.Array` that a ref stands for, if it does: it needs no trip through the host."""
+    own = ref.unconverted
+    return own.values if type(own) is Constant and not isinstance(own.values, np.ndarray) else None
 
 
 def _orders(wanted: Sequence[Wanted]) -> list[_Order]:
@@ -75,12 +87,15 @@ def _orders(wanted: Sequence[Wanted]) -> list[_Order]:
         return [_Order(each, [each.ref.metadata.region], None) for each in wanted]
     from ckptfs._runtime.placing import Placer
 
-    where = next(each.ref.tree.folder for each in wanted if each.jax)
+    where = next(each.ref.where for each in wanted if each.jax)
     placer, orders = Placer(where), []
     for each in wanted:
         ref, jax = each.ref, each.jax
-        placement = placer.choose(ref.leaf, ref.dtype, jax.saved, jax.like) if jax else None
-        regions = placement.regions if placement else [ref.metadata.region]
+        placement = jax and placer.choose(each.path, ref.shape, ref.dtype, jax.saved, jax.like)
+        if placement is None:
+            regions = [ref.metadata.region]
+        else:
+            regions = placement.regions if _on_devices(ref) is None else []
         orders.append(_Order(each, regions, placement))
     _warn(
         placer.without_devices,
@@ -102,13 +117,22 @@ def _warn(paths: list[Path], cause: str, outcome: str) -> None:
 
 
 def _batches(orders: list[_Order], most_bytes: int) -> Iterator[list[_Order]]:
-    """Limits the host memory that waits to be copied to devices."""
+    """Limits the host memory that waits to be copied to devices.
+
+    Arrays that are cut from one stored array share its chunks, so they go together if they fit.
+    """
+    families: dict[ArrayLeaf, list[_Order]] = {}
+    for order in orders:
+        ref = order.wanted.ref
+        families.setdefault(next(ref.stored(), ref).leaf, []).append(order)
     batch: list[_Order] = []
     nbytes = 0
-    for order in orders:
-        if batch and nbytes + order.nbytes > most_bytes:
-            yield batch
-            batch, nbytes = [], 0
-        batch.append(order)
-        nbytes += order.nbytes
+    for family in families.values():
+        for order in family:
+            coming = sum(o.nbytes for o in family) if order is family[0] else order.nbytes
+            if batch and nbytes + coming > most_bytes:
+                yield batch
+                batch, nbytes = [], 0
+            batch.append(order)
+            nbytes += order.nbytes
     yield batch

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import enum
+import functools
+import warnings
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -15,12 +18,21 @@ from ckptfs._model.dtypes import DType
 from ckptfs._model.limits import MAX_DEPTH
 from ckptfs._model.tree import ArrayLeaf, Node, Path, PyTree, describe
 from ckptfs._reading.fill import AsJax, Wanted
-from ckptfs._reading.ref import ArrayRef, Lazy, ref_of, scalar_ref
-from ckptfs._runtime.pytrees import VALUE_TYPES, take_apart
+from ckptfs._reading.ref import ArrayRef, Constant, Lazy, StoredRef, ref_of
+from ckptfs._reading.strays import Strays
+from ckptfs._runtime.pytrees import (
+    VALUE_TYPES,
+    is_jax_ref,
+    member_for,
+    member_value,
+    plain_key,
+    take_apart,
+)
 from ckptfs.errors import TreeMismatchError
 
 _MOST_LISTED = 50
 _ABSENT: Any = object()
+_ARRAYS = (ArrayLeaf, ArrayRef)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,12 +51,19 @@ class _Branch(NamedTuple):
 
 
 class _Loaded(NamedTuple):
-    """Stands for the next loaded array, or for the scalar that `convert` makes of it."""
+    """Stands for the next loaded array, or for what `convert` makes of it."""
 
     convert: Callable[[PyTree], PyTree] | None = None
 
 
+def _new_ref(array: PyTree) -> PyTree:
+    import jax
+
+    return jax.new_ref(array)
+
+
 _AS_IT_IS = _Loaded()
+_AS_A_REF = _Loaded(_new_ref)
 
 
 class Match(NamedTuple):
@@ -74,12 +93,31 @@ def match(
     where: object,
 ) -> Match:
     """Lays a target, if there is one, over `node`, which is at `path` in `stored`."""
-    matcher = _Matcher(source, stored, leniency)
+    strays = Strays(source, stored, path)
+    matcher = _Matcher(functools.partial(StoredRef, source, stored), leniency, strays.note)
     outline = matcher.as_saved(node) if target is None else matcher.as_target(target, node, path)
-    if problems := matcher.problems:
+    return _conclude(matcher, outline, strays.problems(), where)
+
+
+def match_in_memory(root: PyTree, target: PyTree, leniency: Leniency, where: object) -> Match:
+    """The same for any pytree of lazy arrays; with a target, for plain nodes of `ArrayRef`s."""
+    matcher = _Matcher(lambda ref: ref, leniency, lambda ref, path: None)
+    outline = matcher.as_saved(root) if target is None else matcher.as_target(target, root, ())
+    return _conclude(matcher, outline, [], where)
+
+
+def _conclude(matcher: _Matcher, outline: object, problems: list[str], where: object) -> Match:
+    if problems := problems + matcher.problems:
         rest = len(problems) - _MOST_LISTED
         listed = problems[:_MOST_LISTED] + [f"and {rest} more"] * (rest > 0)
         raise TreeMismatchError("\n  ".join([f"{where} does not match the target:", *listed]))
+    if matcher.kept and not matcher.has_matched:
+        skipped = f", though it has {describe(matcher.skipped[0])}" if matcher.skipped else ""
+        warnings.warn(
+            f"{where}: nothing was loaded, and the target keeps all of its own values. There is no "
+            f"leaf {describe(matcher.kept[0])}, nor any other of the target's{skipped}",
+            stacklevel=5,
+        )
     return Match(outline, matcher.wanted)
 
 
@@ -90,6 +128,8 @@ def find_child(node: Node, key: Hashable) -> Any:
             return key
         if str(key) in node:
             return str(key)
+        if isinstance(key, tuple) and (plain := _plain_or_absent(key)) in node:
+            return plain
     number = (
         int(key)
         if isinstance(key, str) and key.isascii() and key.isdigit() and len(key) < 19
@@ -101,6 +141,13 @@ def find_child(node: Node, key: Hashable) -> Any:
         isinstance(node, list | tuple) and isinstance(number, int) and 0 <= number < len(node)
     )
     return number if is_index else _ABSENT
+
+
+def _plain_or_absent(key: Hashable) -> Any:
+    try:
+        return plain_key(key)
+    except TypeError:
+        return _ABSENT
 
 
 def select(root: PyTree, subtree: object, where: object) -> tuple[Node, Path]:
@@ -119,21 +166,32 @@ def select(root: PyTree, subtree: object, where: object) -> tuple[Node, Path]:
 class _Matcher:
     """Walks the trees once. Its methods return outlines, and note the arrays in the same order."""
 
-    def __init__(self, source: Source, stored: StoredTree, leniency: Leniency) -> None:
-        self._source, self._stored, self._allows = source, stored, leniency
+    def __init__(
+        self,
+        ref_for: Callable[[Any], ArrayRef],
+        leniency: Leniency,
+        note_lazy: Callable[[ArrayRef, Path], None],
+    ) -> None:
+        """`note_lazy` hears of each `StoredArray` of the target that is to be replaced."""
+        self._ref_for, self._allows, self._note_lazy = ref_for, leniency, note_lazy
+        self.has_matched = False
+        self.kept: list[Path] = []
+        self.skipped: list[Path] = []
         self.wanted: list[Wanted] = []
         self.problems: list[str] = []
 
     def as_saved(self, node: Node) -> object:
-        if type(node) is ArrayLeaf:
-            jax = AsJax(node.type, node.type.key_impl) if node.type.loads_as_jax else None
-            return self._add(ArrayRef(self._source, self._stored, node), jax)
+        if isinstance(node, ArrayLeaf | Lazy):
+            ref = ref_of(node) if isinstance(node, Lazy) else self._ref_for(node)
+            return self._add(ref, _as_described(ref), ref.leaf.path)
         if (parts := take_apart(node)) is None:
             return node
         return _Branch(parts.rebuild, list(map(self.as_saved, parts.children)))
 
-    def _add(self, ref: ArrayRef, jax: AsJax | None, loaded: _Loaded = _AS_IT_IS) -> _Loaded:
-        self.wanted.append(Wanted(ref, None if self._allows.as_numpy else jax))
+    def _add(
+        self, ref: ArrayRef, jax: AsJax | None, path: Path, loaded: _Loaded = _AS_IT_IS
+    ) -> _Loaded:
+        self.wanted.append(Wanted(ref, None if self._allows.as_numpy else jax, path))
         return loaded
 
     def as_target(self, target: PyTree, node: PyTree, path: Path) -> object:
@@ -145,6 +203,9 @@ class _Matcher:
             if node is _ABSENT or node is None or (is_container and not node):
                 if not self._allows.keep_missing:
                     self._differs(path, "only in the target (keep_missing=True keeps its value)")
+                    if isinstance(target, Lazy):
+                        self._note_lazy(ref_of(target), path)
+                self.kept.append(path)
                 return target
             if is_container:
                 return self._differs(path, "a leaf in the target, but a subtree in the checkpoint")
@@ -174,20 +235,28 @@ class _Matcher:
         return _Branch(parts.rebuild, outlines)
 
     def _unwanted(self, node: Node, path: Path) -> None:
-        if not self._allows.partial and node is not _ABSENT:
-            for leaf_path, leaf in tree.leaves(node, path):
-                if leaf is not None:
-                    self._differs(leaf_path, "only in the checkpoint (partial=True skips it)")
+        for leaf_path, leaf in () if node is _ABSENT else tree.leaves(node, path):
+            if leaf is not None and self._allows.partial:
+                self.skipped.append(leaf_path)
+                return
+            if leaf is not None:
+                self._differs(leaf_path, "only in the checkpoint (partial=True skips it)")
 
     def _differs(self, path: Path, how: str) -> object:
         self.problems.append(f"leaf {describe(path)}: {how}")
         return None
 
     def _leaf(self, target: PyTree, stored: Node, path: Path) -> object:
-        if type(stored) is ArrayLeaf:
+        self.has_matched = True
+        if isinstance(target, Lazy):
+            self._note_lazy(ref_of(target), path)
+        elif isinstance(target, enum.Enum):
+            return self._member(type(target), stored, path)
+        if isinstance(stored, _ARRAYS):
             if isinstance(target, str | bytes):
                 return self._differs(path, f"stored as an array, wanted as {type(target).__name__}")
-            return self._array(target, ArrayRef(self._source, self._stored, stored), path)
+            return self._array(target, self._ref_for(stored), path)
+        stored = member_value(stored) if isinstance(stored, enum.Enum) else stored
         if type(stored) is type(target):
             return stored
         values = None if isinstance(stored, str | bytes) else np.asarray(stored)
@@ -203,7 +272,25 @@ class _Matcher:
             # A Python int has no width of its own, so any integer type that holds it will do.
             fitted = values.astype(dtype) if dtypes.is_integer(dtype) else values
             values = fitted if fitted.item() == stored else values
-        return self._array(target, scalar_ref(self._source, path, values), path)
+        return self._array(target, Constant(values, path), path)
+
+    def _member(self, kind: type[enum.Enum], stored: Node, path: Path) -> object:
+        def convert(value: object) -> enum.Enum:
+            if (member := member_for(kind, value)) is None:
+                raise TreeMismatchError(
+                    f"leaf {describe(path)}: stored as {value!r}, which is no {kind.__name__}"
+                )
+            return member
+
+        if not isinstance(stored, _ARRAYS):
+            try:
+                return convert(stored)
+            except TreeMismatchError as error:
+                self.problems.append(str(error))
+                return None
+        if (ref := self._ref_for(stored)).shape:
+            return self._differs(path, f"stored as an array, wanted as {kind.__name__}")
+        return self._add(ref, None, path, _Loaded(lambda values: convert(values.item())))
 
     def _array(self, target: PyTree, ref: ArrayRef, path: Path) -> object:
         shape, jax, loaded = ref.shape, None, _AS_IT_IS
@@ -223,17 +310,20 @@ class _Matcher:
                 loaded = _Loaded(lambda values: values[()])
             elif jax and jax.key_impl and not isinstance(target, Lazy):
                 shape = shape[:-1]
+            if jax and not self._allows.as_numpy and is_jax_ref(target):
+                loaded = _AS_A_REF
         if shape != wanted_shape:
             return self._differs(path, f"stored with shape {shape}, wanted with {wanted_shape}")
-        return self._add(ref, jax, loaded)
+        return self._add(ref, jax, path, loaded)
 
     def _follow(self, target: PyTree, ref: ArrayRef) -> tuple[ArrayRef, AsJax | None] | str:
         """The array with the target's dtype and kind, or what stands in the way."""
         kind, stored, dtype, may_cast = ref.leaf.type, ref.dtype, target.dtype, self._allows.cast
         if isinstance(target, Lazy):
-            own = ref_of(target).leaf.type
-            jax = AsJax(own, own.key_impl) if own.loads_as_jax else None
-            may_cast |= dtype != own.metadata.dtype  # The user asked for it, with astype.
+            jax = _as_described(ref_of(target))
+            may_cast |= (
+                dtype != ref_of(target).unconverted.dtype
+            )  # The user asked for it, with astype.
         elif dtype is None or isinstance(dtype, np.dtype | type | str):
             jax = AsJax(kind, None, target) if hasattr(target, "sharding") else None
             dtype = stored if dtype is None else dtype
@@ -251,6 +341,11 @@ class _Matcher:
         if not (may_cast or wanted == stored or _family(wanted) == _family(stored) == "float"):
             return _needs_cast(stored, wanted)
         return ref.astype(wanted), jax
+
+
+def _as_described(ref: ArrayRef) -> AsJax | None:
+    kind = ref.leaf.type
+    return AsJax(kind, kind.key_impl) if kind.loads_as_jax else None
 
 
 def _family(dtype: DType) -> str:

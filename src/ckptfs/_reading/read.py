@@ -1,49 +1,167 @@
-"""The one path from stored chunks to values, for `load`, slicing, `copy` and `verify`."""
+"""The one path from stored chunks to values, for `load`, lazy arrays, `copy` and `verify`.
+
+Stored values land in their final buffers, however they were rearranged. Computed arrays are made in
+rounds, each with as many blocks as its scratch memory allows. A chunk is fetched once: it then also
+serves every final buffer that wants it, and is kept for later rounds while the budget has room.
+"""
 
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-from ckptfs._chunks.decoding import Destination
+from ckptfs._chunks.decoding import Destination, scatter
 from ckptfs._chunks.memory import allocate
 from ckptfs._chunks.reader import DEFAULT_MEMORY_BUDGET, ChunkReader, Job, job_for, plan_jobs
 from ckptfs._chunks.stored import StoredTree
 from ckptfs._formats.base import Source
-from ckptfs._model import dtypes, grid
+from ckptfs._model import grid
 from ckptfs._model.dtypes import Array
 from ckptfs._model.grid import Region
 from ckptfs._model.tree import ArrayLeaf
-from ckptfs._reading.ref import ArrayRef
+from ckptfs._reading.blocks import Block, ChunkId, cut, resolve
+from ckptfs._reading.ref import ArrayRef, Computed, Piece, StoredRef
 from ckptfs._storage.folder import Folder
 from ckptfs.errors import CorruptCheckpointError
 
 _JOBS_AT_ONCE = 20_000
+_LEAST_SCRATCH_BYTES = 4096
+
+_Advance: TypeAlias = Callable[[int], None]
+_Fetch: TypeAlias = tuple[StoredRef, Job]
 
 
 def read_regions(
     wanted: Sequence[tuple[ArrayRef, Region]],
     memory_budget: int = DEFAULT_MEMORY_BUDGET,
-    advance: Callable[[int], None] = lambda nbytes: None,
+    advance: _Advance = lambda nbytes: None,
 ) -> list[Array]:
     """Reads many regions at once, so that each chunk is fetched once and requests are merged."""
-    shapes = [(tuple(map(len, r)), ref.casts[0] if ref.casts else ref.dtype) for ref, r in wanted]
-    outs = allocate(shapes, wanted[0][0].tree.folder) if wanted else []
-    destinations: dict[ArrayLeaf, tuple[ArrayRef, list[Destination]]] = {}
+    shapes = [(grid.shape_of(region), ref.dtype) for ref, region in wanted]
+    outs = allocate(shapes, wanted[0][0].where) if wanted else []
+    final, tasks = _Landings(), []
+    most_scratch = max(memory_budget // 2, _LEAST_SCRATCH_BYTES)
     for (ref, region), out in zip(wanted, outs, strict=True):
-        destinations.setdefault(ref.leaf, (ref, []))[1].append(Destination(region, out))
-    jobs: dict[Source, dict[Folder, list[Job]]] = {}
-    for (source, tree, leaf, _), each in destinations.values():
-        jobs.setdefault(source, {}).setdefault(tree.folder, []).extend(plan_jobs(tree, leaf, each))
-    for source, by_folder in jobs.items():
-        with source.unchanged():
-            for folder, batch in by_folder.items():
-                ChunkReader(folder, memory_budget, advance).run(batch)
-    for number, (ref, _) in enumerate(wanted):
-        for dtype in ref.casts[1:]:
-            values, outs[number] = outs[number], np.empty_like(outs[number], dtype)
-            dtypes.assign(outs[number], values)
+        if type(ref) is StoredRef:
+            final.add(ref, region, out)
+            continue
+        for piece in resolve(Piece(ref, region), out.dtype):
+            if isinstance(piece.ref, StoredRef):
+                final.add(piece.ref, piece.region, piece.view(out))
+            else:
+                tasks += [_Task(b, list(b.chunks()), out) for b in cut(piece, most_scratch)]
+    fetches = final.fetches()
+    if tasks:
+        fetches = _compute(_rounds(tasks, most_scratch), fetches, memory_budget, advance)
+    _fetch(fetches, memory_budget, advance)
     return outs
+
+
+def read_whole(refs: Sequence[ArrayRef]) -> list[Array]:
+    return read_regions([(ref, ref.metadata.region) for ref in refs])
+
+
+class _Landings:
+    """The buffers that wait for stored values."""
+
+    def __init__(self) -> None:
+        self._by_leaf: dict[ArrayLeaf, tuple[StoredRef, list[Destination]]] = {}
+
+    def add(self, ref: StoredRef, region: Region, out: Array) -> None:
+        self._by_leaf.setdefault(ref.leaf, (ref, []))[1].append(Destination(region, out))
+
+    def prepare(self, piece: Piece, buffer: Array) -> Iterator[Callable[[], None]]:
+        """Allocates a piece's scratch, and yields what to call, in order, once that has landed."""
+        ref, region, view = piece
+        if isinstance(ref, StoredRef):
+            self.add(ref, region, view(buffer))
+        elif isinstance(ref, Computed):
+            needs = ref.needs(region)
+            inputs = allocate([(shape, dtype) for shape, dtype, _ in needs], "a lazy array")
+            for need, scratch in zip(needs, inputs, strict=True):
+                for part in need.pieces:
+                    for end in resolve(part, need.dtype):
+                        yield from self.prepare(end, scratch)
+            yield partial(ref.compute, region, inputs, view(buffer))
+
+    def fetches(self) -> list[_Fetch]:
+        return [
+            (ref, job)
+            for ref, destinations in self._by_leaf.values()
+            for job in plan_jobs(ref.tree, ref.leaf, destinations)
+        ]
+
+
+def _fetch(fetches: Iterable[_Fetch], memory_budget: int, advance: _Advance) -> None:
+    jobs: dict[tuple[Source, Folder], list[Job]] = {}
+    for ref, job in fetches:
+        jobs.setdefault((ref.source, ref.tree.folder), []).append(job)
+    for (source, folder), batch in jobs.items():
+        with source.unchanged():
+            ChunkReader(folder, memory_budget, advance).run(batch)
+
+
+class _Task(NamedTuple):
+    block: Block
+    chunks: list[ChunkId]
+    out: Array
+
+
+def _rounds(tasks: list[_Task], most_bytes: int) -> list[list[_Task]]:
+    """Puts blocks that need the same chunks next to each other, and then deals them out."""
+    ranks: dict[ArrayLeaf, int] = {}
+
+    def first_chunk(task: _Task) -> tuple[int, ...]:
+        ranked = ((ranks.setdefault(leaf, len(ranks)), *at) for leaf, at in task.chunks)
+        return min(ranked, default=())
+
+    rounds, room = list[list[_Task]](), -1
+    for task in sorted(tasks, key=first_chunk):
+        if task.block.scratch_bytes > room:
+            rounds.append([])
+            room = most_bytes
+        rounds[-1].append(task)
+        room -= task.block.scratch_bytes
+    return rounds
+
+
+def _compute(
+    rounds: list[list[_Task]], final: list[_Fetch], memory_budget: int, advance: _Advance
+) -> list[_Fetch]:
+    """Runs the rounds. Returns those of the `final` fetches that they did not make on the way."""
+    unserved = {(job.leaf, job.position): (ref, job) for ref, job in final}
+    last_round = {chunk: n for n, tasks in enumerate(rounds) for t in tasks for chunk in t.chunks}
+    kept: dict[ChunkId, Array] = {}
+
+    def run(number: int, tasks: list[_Task]) -> None:
+        landings, fetches = _Landings(), []
+        steps = [step for task in tasks for step in landings.prepare(task.block.piece, task.out)]
+        held = sum(values.nbytes for values in kept.values())
+        for ref, job in landings.fetches():
+            if (chunk := (job.leaf, job.position)) in kept:
+                scatter(kept[chunk], job.start, job.destinations)
+                if last_round[chunk] == number:
+                    held -= kept.pop(chunk).nbytes
+            else:
+                fetches.append((ref, job))
+        for ref, job in fetches:
+            if (chunk := (job.leaf, job.position)) in unserved:
+                job.destinations = [*job.destinations, *unserved.pop(chunk)[1].destinations]
+            if last_round[chunk] > number and held + ref.metadata.chunk_bytes <= memory_budget // 4:
+                region = ref.metadata.chunk_region(job.position)
+                kept[chunk] = np.empty(grid.shape_of(region), ref.dtype)
+                job.destinations = [*job.destinations, Destination(region, kept[chunk])]
+                held += kept[chunk].nbytes
+        held += sum(task.block.scratch_bytes for task in tasks)
+        _fetch(fetches, max(memory_budget - held, memory_budget // 4), advance)
+        for step in steps:
+            step()
+
+    for number, tasks in enumerate(rounds):
+        run(number, tasks)  # A function, so that one round's scratch is gone before the next.
+    return list(unserved.values())
 
 
 def find_damage(

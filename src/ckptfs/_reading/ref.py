@@ -1,29 +1,48 @@
-"""The engine's lazy array."""
+"""The engine's lazy arrays.
+
+An `ArrayRef` is an expression with stored arrays at its ends, and `read.read_regions` produces any
+region of one. It knows three kinds. A `StoredRef` is chunks in a checkpoint. A `Rearranged` array
+says which part of the result each operand lands in, and so takes no memory of its own. A `Computed`
+one has its operands land in scratch buffers first. A ref never changes and never reads.
+"""
 
 from __future__ import annotations
 
+import abc
 import math
-from typing import NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple, TypeAlias
 
-from ckptfs._chunks.stored import Extent, StoredTree
+import numpy as np
+
+from ckptfs._chunks.stored import StoredTree
 from ckptfs._formats.base import Source
+from ckptfs._model import dtypes, grid
 from ckptfs._model.dtypes import Array, DType
-from ckptfs._model.grid import Shape
+from ckptfs._model.grid import Region, Shape
 from ckptfs._model.tree import ArrayLeaf, ArrayType, Path, PyTree, map_leaves
 from ckptfs._model.zarr_metadata import ArrayMetadata
 
+SLAB = 1 << 18
+"""Elements to compute on at once, so that intermediate results take little memory."""
+_LEAST_BLOCK_BYTES = 64 << 10
 
-class ArrayRef(NamedTuple):
-    """An array in an opened checkpoint, of which nothing has been read."""
+View: TypeAlias = Callable[[Array], Array]
+"""Picks part of a buffer, without a copy."""
 
-    source: Source
-    tree: StoredTree
+
+class ArrayRef:
+    """An array of which nothing has been read."""
+
+    __slots__ = ("leaf",)
+
     leaf: ArrayLeaf
-    casts: tuple[DType, ...] = ()
-    """All of them in order, since each may round."""
+    """Describes it, but for the dtype. A derived array has the path of its main operand."""
+    operands: Sequence[ArrayRef] = ()
 
     @property
     def metadata(self) -> ArrayMetadata:
+        """Its `chunks` are a good blocking to read it in."""
         return self.leaf.type.metadata
 
     @property
@@ -32,7 +51,7 @@ class ArrayRef(NamedTuple):
 
     @property
     def dtype(self) -> DType:
-        return self.casts[-1] if self.casts else self.leaf.type.metadata.dtype
+        return self.leaf.type.metadata.dtype
 
     @property
     def size(self) -> int:
@@ -40,10 +59,138 @@ class ArrayRef(NamedTuple):
 
     @property
     def nbytes(self) -> int:
-        return self.size * (self.dtype.itemsize if self.casts else self.metadata.itemsize)
+        return self.size * self.metadata.itemsize
+
+    @property
+    def is_weak(self) -> bool:
+        """Whether JAX promotes it as it does a Python number."""
+        return self.leaf.type.weak_type
+
+    @property
+    def unconverted(self) -> ArrayRef:
+        """What it was before any `astype`."""
+        return self
+
+    @property
+    def where(self) -> object:
+        """A place to name in messages."""
+        return next((stored.tree.folder for stored in self.stored()), "the tree")
+
+    def stored(self) -> Iterator[StoredRef]:
+        """The stored arrays that it is made of."""
+        seen: set[ArrayRef] = set()
+        waiting = [self]
+        while waiting:
+            if (ref := waiting.pop()) not in seen:
+                seen.add(ref)
+                waiting += reversed(ref.operands)
+                if isinstance(ref, StoredRef):
+                    yield ref
 
     def astype(self, dtype: DType) -> ArrayRef:
-        return self if dtype == self.dtype else self._replace(casts=(*self.casts, dtype))
+        return self if dtype == self.dtype else Converted(self, dtype)
+
+
+class StoredRef(ArrayRef):
+    __slots__ = ("source", "tree")
+
+    def __init__(self, source: Source, tree: StoredTree, leaf: ArrayLeaf) -> None:
+        self.source, self.tree, self.leaf = source, tree, leaf
+
+
+class Piece(NamedTuple):
+    """A region of an array, and its place in some buffer."""
+
+    ref: ArrayRef
+    region: Region
+    view: View = lambda buffer: buffer
+
+
+class Scratch(NamedTuple):
+    """A buffer that a computation needs, and the pieces that fill it."""
+
+    shape: Shape
+    dtype: DType
+    pieces: Sequence[Piece]
+
+    @classmethod
+    def of(cls, ref: ArrayRef, region: Region) -> Scratch:
+        return cls(grid.shape_of(region), ref.dtype, [Piece(ref, region)])
+
+
+class Rearranged(ArrayRef, abc.ABC):
+    @abc.abstractmethod
+    def pieces(self, region: Region) -> Sequence[Piece]:
+        """What makes up a region that is not empty, with views into that region's buffer."""
+
+
+class Computed(ArrayRef, abc.ABC):
+    @abc.abstractmethod
+    def needs(self, region: Region) -> Sequence[Scratch]:
+        """What a region that is not empty is computed from."""
+
+    @abc.abstractmethod
+    def compute(self, region: Region, inputs: Sequence[Array], out: Array) -> None:
+        """`inputs` are the filled `needs`. `out` may have any strides, and another dtype."""
+
+
+class Converted(Computed):
+    """Only the second of two conversions is computed, since landing in a buffer makes one."""
+
+    def __init__(self, operand: ArrayRef, dtype: DType) -> None:
+        self.leaf, self.operands, self._dtype = operand.leaf, (operand,), dtype
+
+    @property
+    def dtype(self) -> DType:
+        return self._dtype
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self._dtype.itemsize
+
+    @property
+    def is_weak(self) -> bool:
+        return False
+
+    @property
+    def unconverted(self) -> ArrayRef:
+        return self.operands[0].unconverted
+
+    def needs(self, region: Region) -> Sequence[Scratch]:
+        return [Scratch.of(self, region)]
+
+    def compute(self, region: Region, inputs: Sequence[Array], out: Array) -> None:
+        dtypes.assign(out, inputs[0])
+
+
+class Constant(Computed):
+    """Values that are in memory: numpy's, or JAX's."""
+
+    def __init__(self, values: Any, path: Path = (), **traits: Any) -> None:
+        self.values = values
+        self.leaf = derived_leaf(path, values.shape, values.dtype, values.shape, **traits)
+
+    def needs(self, region: Region) -> Sequence[Scratch]:
+        return ()
+
+    def compute(self, region: Region, inputs: Sequence[Array], out: Array) -> None:
+        values = self.values
+        if not isinstance(values, np.ndarray):
+            from ckptfs._runtime.devices import to_host
+
+            values = to_host(values)
+        dtypes.assign(out, values[grid.index_of(region)])
+
+
+def derived_leaf(path: Path, shape: Shape, dtype: DType, chunks: Shape, **traits: Any) -> ArrayLeaf:
+    """Describes an array that is not stored. `traits` are fields of `ArrayType`."""
+    blocking = grid.blocking(shape, chunks, _LEAST_BLOCK_BYTES // dtype.itemsize)
+    return ArrayLeaf(path, ArrayType(ArrayMetadata(shape, dtype.name, blocking), **traits))
+
+
+def main_operand(operands: Sequence[ArrayRef]) -> ArrayRef:
+    """The one whose path and chunks the result takes after: the largest that is not in memory."""
+    return max(operands, key=lambda ref: (not isinstance(ref.unconverted, Constant), ref.size))
 
 
 class Lazy:
@@ -63,13 +210,6 @@ def with_arrays(
     """A copy of a stored tree, with a `cls` for each array."""
 
     def wrap(leaf: object) -> object:
-        return cls(ArrayRef(source, tree, leaf)) if type(leaf) is ArrayLeaf else leaf
+        return cls(StoredRef(source, tree, leaf)) if type(leaf) is ArrayLeaf else leaf
 
     return map_leaves(wrap, tree.root, plain=plain)
-
-
-def scalar_ref(source: Source, path: Path, value: Array) -> ArrayRef:
-    """A number that is stored in the tree itself, as a 0-d array."""
-    leaf = ArrayLeaf(path, ArrayType(ArrayMetadata((), value.dtype.name, (), checksummed=False)))
-    extent = Extent("", 0, value.nbytes, inline=value.tobytes())
-    return ArrayRef(source, StoredTree(source.folder, leaf, lambda *_: extent), leaf)

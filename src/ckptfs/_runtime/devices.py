@@ -1,5 +1,6 @@
 """Getting a `jax.Array`'s values off its devices: which shards exist, and whose job each is."""
 
+import contextlib
 import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -81,10 +82,21 @@ def shard_values(array: jax.Array, shards: list[Shard]) -> Sequence[Array | jax.
         pieces = [by_device[shard.device] for shard in shards]
     if shares_host_memory(sharding, array.dtype):
         # Holding the view keeps the memory alive and unchanged, even through donation.
-        return list(map(np.asarray, pieces))
+        with _reading_devices():
+            return list(map(np.asarray, pieces))
     if sharding.memory_kind in ("pinned_host", "unpinned_host"):
-        return [np.asarray(_new_handle(piece)) for piece in pieces]  # Devices cannot slice these.
+        return [to_host(_new_handle(piece)) for piece in pieces]  # Devices cannot slice these.
     return pieces
+
+
+def to_host(array: Any) -> Array:
+    with _reading_devices():
+        return np.asarray(array)
+
+
+def _reading_devices() -> contextlib.AbstractContextManager[None]:
+    """The user asked for these copies, so a transfer guard must not refuse them."""
+    return jax.transfer_guard("allow")
 
 
 class Transfer:
@@ -92,12 +104,12 @@ class Transfer:
 
     def __init__(self, shard: jax.Array, start: Shape, size: Shape) -> None:
         # JAX caches a host copy on the array it came from, so that must not be the user's.
-        with jax.set_mesh(None):
+        with jax.set_mesh(None), _reading_devices():
             self._part = _new_handle(shard) if size == shard.shape else _slice(shard, start, size)
-        self._part.copy_to_host_async()
+            self._part.copy_to_host_async()
 
     def result(self) -> Array:
-        return np.asarray(self._part)
+        return to_host(self._part)
 
 
 def _new_handle(shard: jax.Array) -> jax.Array:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
-from jax._src import core, distributed
+from jax._src import config, core, distributed
 from jax._src.interpreters import pxla
 
 from ckptfs._model.dtypes import Array, DType
@@ -30,10 +30,11 @@ def assemble(
     """Makes a `jax.Array` from one host array for each device.
 
     The public ways cost two to five times as much for each leaf, and none of them can make an
-    array that is uncommitted or weakly typed.
+    array that is uncommitted or weakly typed. To a transfer guard this is explicit, as they are.
     """
     kind = _abstract_value(shape, dtype, sharding, weak_type)
-    array: jax.Array = pxla.batched_device_put(kind, sharding, shards, devices, committed)
+    with config.explicit_device_put_scope():
+        array: jax.Array = pxla.batched_device_put(kind, sharding, shards, devices, committed)
     return array
 
 

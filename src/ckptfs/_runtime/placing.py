@@ -10,7 +10,7 @@ from jax.sharding import NamedSharding, Sharding
 from ckptfs._model import grid
 from ckptfs._model.dtypes import Array, DType
 from ckptfs._model.grid import Region, Shape
-from ckptfs._model.tree import ArrayLeaf, ArrayType, Path, describe
+from ckptfs._model.tree import ArrayType, Path, describe
 from ckptfs._runtime import devices, internals
 from ckptfs._runtime.shardings import ShardingMetadata, from_serialized_string, on_device
 from ckptfs.errors import CorruptCheckpointError, TreeMismatchError
@@ -32,7 +32,7 @@ class Placement:
     is_adopted: bool
     """Whether the host buffers become the array's own memory."""
 
-    def place(self, shards: list[Array], key_impl: str | None, leaf: ArrayLeaf) -> jax.Array:
+    def place(self, shards: list[Array], key_impl: str | None, path: Path) -> jax.Array:
         array: Any = internals.assemble(
             self.shape,
             self.dtype,
@@ -42,6 +42,17 @@ class Placement:
             committed=self.committed,
             weak_type=self.weak_type,
         )
+        return self._finish(array, key_impl, path)
+
+    def move(self, array: jax.Array, key_impl: str | None, path: Path) -> jax.Array:
+        """Places an array that is on devices already, and may span processes."""
+        array = array if array.dtype == self.dtype else array.astype(self.dtype)
+        is_there = array.sharding == self.sharding
+        return self._finish(
+            array if is_there else jax.device_put(array, self.sharding), key_impl, path
+        )
+
+    def _finish(self, array: Any, key_impl: str | None, path: Path) -> jax.Array:
         if self.memory_format is not None and self.memory_format.layout != array.format.layout:
             array = jax.device_put(array, self.memory_format)
         if not self.is_adopted:
@@ -52,7 +63,7 @@ class Placement:
             return cast(jax.Array, jax.random.wrap_key_data(array, impl=key_impl))
         except (TypeError, ValueError) as error:
             raise CorruptCheckpointError(
-                f"leaf {describe(leaf.path)} is no PRNG key: {error}"
+                f"leaf {describe(path)} is no PRNG key: {error}"
             ) from error
 
 
@@ -63,12 +74,12 @@ class Placer:
         self.without_devices: list[Path] = []
         self.too_wide: list[Path] = []
         self._where = where
-        self._default = on_device(_default_device())
+        self._default = on_device(default_device())
         self._placements: dict[tuple[Any, ...], Placement | None] = {}
         self._saved: dict[ArrayType, Sharding | None] = {}
 
     def choose(
-        self, leaf: ArrayLeaf, dtype: DType, kind: ArrayType, like: object
+        self, path: Path, shape: Shape, dtype: DType, kind: ArrayType, like: object
     ) -> Placement | None:
         """Returns None for a leaf that JAX would narrow, which therefore stays numpy."""
         sharding, memory_format = _wanted_sharding(like)
@@ -77,22 +88,21 @@ class Placer:
             committed = kind.committed and kind.sharding is not None
             sharding = self._saved_sharding(kind) if committed else None
             if committed and sharding is None:
-                self.without_devices.append(leaf.path)
+                self.without_devices.append(path)
                 committed = False
             sharding = self._on_known_mesh(like, sharding)
             committed |= sharding is not None
         weak_type = kind.weak_type if like is None else getattr(like, "weak_type", False)
-        shape = leaf.type.metadata.shape
         request = (sharding or self._default, shape, dtype, committed, weak_type, memory_format)
         if request not in self._placements:
             try:
                 self._placements[request] = _placement(*request)
             except (ValueError, IndexError) as error:
                 raise TreeMismatchError(
-                    f"{self._where}: leaf {describe(leaf.path)} does not fit its sharding: {error}"
+                    f"{self._where}: leaf {describe(path)} does not fit its sharding: {error}"
                 ) from error
         if (placement := self._placements[request]) is None:
-            self.too_wide.append(leaf.path)
+            self.too_wide.append(path)
         return placement
 
     def _saved_sharding(self, kind: ArrayType) -> Sharding | None:
@@ -110,7 +120,7 @@ class Placer:
         return saved
 
 
-def _default_device() -> Any:
+def default_device() -> Any:
     chosen = jax.config.jax_default_device  # type: ignore[attr-defined]
     if chosen is None or isinstance(chosen, str):
         return jax.local_devices(backend=chosen)[0]

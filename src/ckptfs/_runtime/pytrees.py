@@ -1,6 +1,7 @@
 """Taking any pytree node apart, one level at a time."""
 
 import enum
+import sys
 from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple, cast
 
@@ -47,7 +48,8 @@ def _take_apart_registered(node: PyTree) -> Level | None:
         return None
     entries = [path[0] for path, _ in pairs]
     numbered = jax.tree_util.SequenceKey | jax.tree_util.FlattenedIndexKey
-    kind = Positions if entries and isinstance(entries[0], numbered) else Fields
+    # An NNX list has a named field beside its numbered children.
+    kind = Positions if entries and all(isinstance(e, numbered) for e in entries) else Fields
     if not entries and hasattr(node, "keys"):
         return Level(dict, [], [], definition.unflatten)
     return Level(kind, list(map(key_of, entries)), [c for _, c in pairs], definition.unflatten)
@@ -67,8 +69,31 @@ def plain_key(key: Any) -> Hashable:
         return tuple(map(plain_key, key))
     if isinstance(key, np.generic) and type(key.item()) in VALUE_TYPES:
         return plain_key(key.item())
-    if isinstance(key, enum.Enum) and isinstance(key, VALUE_TYPES):
-        return plain_key(key.value)
+    if isinstance(key, enum.Enum):
+        return plain_key(key.value if isinstance(key, VALUE_TYPES) else str(key))
     if isinstance(key, str):
         return str.__str__(key)
     raise TypeError(f"a key of type {type(key).__name__}")
+
+
+def stored_key(key: Any) -> Hashable:
+    """A `plain_key`, or an enum's member that equals one: Orbax names a leaf by the member's text."""
+    plain = plain_key(key)
+    return key if isinstance(key, enum.Enum) and key == plain == key.value else plain
+
+
+def member_value(member: enum.Enum) -> Any:
+    """What is stored for a leaf that is an enum's member: its value if that can be, or its name."""
+    return member.value if type(member.value) in VALUE_TYPES else member.name
+
+
+def member_for(kind: type[enum.Enum], stored: object) -> enum.Enum | None:
+    """The inverse of `member_value`."""
+    try:
+        return kind(stored.item() if isinstance(stored, np.generic) else stored)
+    except (ValueError, TypeError):
+        return kind.__members__.get(stored) if isinstance(stored, str) else None
+
+
+def is_jax_ref(value: object) -> bool:
+    return "jax" in sys.modules and type(value) is sys.modules["jax"].Ref

@@ -13,8 +13,9 @@ from ckptfs._model import dtypes, grid, limits
 from ckptfs._model.grid import Shape
 from ckptfs._model.tree import ArrayLeaf, ArrayType, Node, Path, PyTree, Value, describe
 from ckptfs._model.zarr_metadata import ArrayMetadata
+from ckptfs._reading.blocks import scratch_bytes
 from ckptfs._reading.ref import ArrayRef, Lazy, ref_of
-from ckptfs._runtime.pytrees import VALUE_TYPES, plain_key, take_apart
+from ckptfs._runtime.pytrees import VALUE_TYPES, is_jax_ref, member_value, stored_key, take_apart
 from ckptfs.errors import UnsupportedLeafError
 
 
@@ -54,7 +55,7 @@ class _Scanner:
                 return self._leaf(node, path)
             if len(path) >= limits.MAX_DEPTH:
                 raise TypeError(f"nested more than {limits.MAX_DEPTH} deep, or contains itself")
-            keys = list(map(plain_key, parts.keys))
+            keys = list(map(stored_key, parts.keys))
             if len(set(keys)) != len(keys):
                 raise TypeError("a node whose children share a key")
         except TypeError as error:
@@ -75,10 +76,10 @@ class _Scanner:
         elif isinstance(value, Lazy):
             array = ref_of(value)
             kind = self._stored_type(array)
-        elif value is None or isinstance(value, (*VALUE_TYPES, np.generic)):
-            return _plain_value(value)
+        elif value is None or isinstance(value, (*VALUE_TYPES, np.generic, enum.Enum)):
+            return _plain_value(member_value(value) if isinstance(value, enum.Enum) else value)
         else:
-            array, kind = self._jax_array(value)
+            array, kind = self._jax_array(value[...] if is_jax_ref(value) else value)
         leaf = ArrayLeaf(path, kind)
         self.arrays[leaf] = array
         return leaf
@@ -89,7 +90,7 @@ class _Scanner:
         if not devices.is_jax_array(value):
             raise TypeError(
                 f"a value of type {type(value).__name__}. Leaves may be arrays, PRNG keys, "
-                "numbers, str, bytes or None"
+                "numbers, enums, str, bytes or None"
             )
         array, key_impl = devices.unwrap(value)
         if self._process is None and not (array.is_fully_addressable or array.is_fully_replicated):
@@ -123,6 +124,11 @@ class _Scanner:
     def _chunks_of_stored(self, array: ArrayRef) -> Shape:
         """Each further cut decodes a stored chunk once more, so there are as few as can be."""
         most = max(self._encoding.memory_budget // 8, CHUNK_BYTES)  # A writer holds several.
+        first = array.metadata.chunk_region((0,) * len(array.shape))
+        if scratch := scratch_bytes(array, first):  # And what a computed one is made from.
+            room = self._encoding.memory_budget // 4
+            computed = math.prod(grid.shape_of(first)) * array.dtype.itemsize
+            most = min(most, max(computed * room // scratch, self._encoding.chunk_bytes // 16))
         most = min(most, self._encoding.most_chunk_bytes or most)
         if math.prod(array.metadata.chunks) * array.dtype.itemsize <= most:
             return array.metadata.chunks
@@ -145,7 +151,7 @@ def _plain_value(value: PyTree) -> Value:
     ):
         return value
     for kind in VALUE_TYPES:
-        if isinstance(value, kind) and not isinstance(value, enum.Enum):
+        if isinstance(value, kind):
             return cast(Value, value if type(value) is kind else kind(value))
     raise TypeError(f"a value of type {type(value).__name__}")
 

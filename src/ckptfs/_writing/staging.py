@@ -13,6 +13,7 @@ import numpy as np
 from ckptfs._chunks.writer import CHUNK_BYTES, Chunk
 from ckptfs._model.dtypes import Array
 from ckptfs._model.grid import Region
+from ckptfs._reading.blocks import scratch_bytes
 from ckptfs._reading.read import read_regions
 from ckptfs._reading.ref import ArrayRef
 from ckptfs._storage.threads import parallel_map
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
     from ckptfs._runtime.devices import Transfer
 
 _SNAPSHOT_THREADS = 4
+_READ_BUDGET = 3 * CHUNK_BYTES + (1 << 20)
 
 
 class DevicePart(NamedTuple):
@@ -48,6 +50,10 @@ class StoredPart(NamedTuple):
     def nbytes(self) -> int:
         return math.prod(map(len, self.region)) * self.array.dtype.itemsize
 
+    @property
+    def scratch_bytes(self) -> int:
+        return scratch_bytes(self.array, self.region)
+
 
 Part: TypeAlias = Array | DevicePart | StoredPart
 
@@ -67,7 +73,10 @@ class Values:
         """How many chunks a writer may hold in memory of its own."""
         views = [part for part in self.parts.values() if isinstance(part, np.ndarray)]
         if len(views) < len(self.parts):
-            return 3 + compressed
+            stored = [part for part in self.parts.values() if isinstance(part, StoredPart)]
+            largest = max(1, *(part.nbytes for part in self.parts.values()))
+            scratch = max((part.scratch_bytes for part in stored), default=0)
+            return 3 + compressed + -(-scratch // largest)
         return compressed + (not all(v.flags.c_contiguous and v.dtype.isnative for v in views))
 
     def snapshot(self) -> Values:
@@ -119,7 +128,9 @@ class Values:
 
 def _finish(batch: list[Array | Transfer | StoredPart]) -> Iterator[Array]:
     stored = [part for part in batch if isinstance(part, StoredPart)]
-    loaded = iter(read_regions(stored, 3 * CHUNK_BYTES + (1 << 20)) if stored else ())
+    # A read gives half of its budget to scratch. The plan has made room for the largest part's.
+    scratch = max((part.scratch_bytes for part in stored), default=0)
+    loaded = iter(read_regions(stored, max(_READ_BUDGET, 2 * scratch)) if stored else ())
     for part in batch:
         if isinstance(part, np.ndarray):
             yield part

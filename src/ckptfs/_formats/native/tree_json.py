@@ -5,6 +5,7 @@ Anything else is a list that begins with a tag.
 """
 
 import base64
+import enum
 import struct
 from collections.abc import Callable, Hashable
 from typing import Any
@@ -46,7 +47,7 @@ def encode_tree(node: object, number: Callable[[ArrayLeaf], int]) -> object:
     if node is None or kind is bool or (type(node) is str and is_unicode(node)):
         return node
     if isinstance(node, dict):
-        keys = [encode_tree(key, number) for key in node]
+        keys = [encode_tree(k.value if isinstance(k, enum.Enum) else k, number) for k in node]
         return [_TAGS[kind], keys, [encode_tree(child, number) for child in node.values()]]
     if isinstance(node, list | tuple):
         return [_TAGS[kind], [encode_tree(child, number) for child in node]]

@@ -1,0 +1,74 @@
+"""`materialize`."""
+
+import enum
+
+import numpy as np
+
+from ckptfs._chunks.reader import DEFAULT_MEMORY_BUDGET
+from ckptfs._model.limits import MAX_DEPTH
+from ckptfs._model.tree import Path, PyTree, describe
+from ckptfs._progress import Progress
+from ckptfs._reading.fill import fill
+from ckptfs._reading.load import LoadOptions
+from ckptfs._reading.match import match_in_memory
+from ckptfs._reading.operands import as_ref, is_array
+from ckptfs._reading.ref import Lazy, ref_of
+from ckptfs._runtime.pytrees import VALUE_TYPES, is_jax_ref, take_apart
+from ckptfs.errors import UnsupportedLeafError
+
+
+def materialize(
+    tree: PyTree,
+    target: PyTree = None,
+    *,
+    partial: bool = False,
+    keep_missing: bool = False,
+    cast: bool = False,
+    as_numpy: bool = False,
+    memory_budget: int = DEFAULT_MEMORY_BUDGET,
+    progress: Progress = None,
+) -> PyTree:
+    """Reads every `StoredArray` in a pytree, from any checkpoints, in one planned pass.
+
+        old = ckptfs.open("model.safetensors").tree
+        params = ckptfs.materialize({"kernel": old["fc.weight"].T}, jax.eval_shape(init))
+
+    Each process reads only the chunks that its own shards need. Without a target, the tree keeps
+    its nodes and its other leaves. With one, it is matched as a checkpoint is by `load`, whose
+    keywords these are, and its arrays in memory go to the target's shardings too.
+    """
+    options = LoadOptions(
+        partial=partial,
+        keep_missing=keep_missing,
+        cast=cast,
+        as_numpy=as_numpy,
+        memory_budget=memory_budget,
+        progress=progress,
+    )
+    return _materialize(tree, target, options)
+
+
+def _materialize(tree: PyTree, target: PyTree, options: LoadOptions) -> PyTree:
+    """As deep in the stack as `load_selection`, so that a warning names the user's line."""
+    root = tree if target is None else _as_stored(tree, ())
+    matched = match_in_memory(root, target, options, "the tree to materialize")
+    return matched.build(fill(matched.wanted, options.memory_budget, options.progress))
+
+
+def _as_stored(node: PyTree, path: Path) -> PyTree:
+    """Plain containers of Python values and `ArrayRef`s, as if the tree had been saved."""
+    if isinstance(node, Lazy):
+        return ref_of(node)
+    if (parts := take_apart(node)) is None:
+        if node is None or isinstance(node, (*VALUE_TYPES, np.generic, enum.Enum)):
+            return node
+        if is_array(array := node[...] if is_jax_ref(node) else node):
+            return as_ref(array, path, snapshot=False)
+        problem = f"is a {type(node).__name__}, which has no values"
+    elif len(path) < MAX_DEPTH:
+        pairs = zip(parts.keys, parts.children, strict=True)
+        below = {key: _as_stored(child, (*path, key)) for key, child in pairs}
+        return parts.kind(below.values() if parts.kind in (list, tuple) else below)
+    else:
+        problem = "is nested too deep, or contains itself"
+    raise UnsupportedLeafError(f"cannot materialize the tree: leaf {describe(path)} {problem}")

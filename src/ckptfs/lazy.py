@@ -1,0 +1,73 @@
+"""Joining and padding arrays without reading them. Each function gives a `StoredArray`.
+
+    layers = ckptfs.lazy.stack([tree[f"h.{n}.mlp.weight"] for n in range(12)])
+
+The arguments are numpy's. An array may be a `StoredArray` from any checkpoint, or one in memory.
+Mixed dtypes are promoted as in JAX.
+"""
+
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+from numpy.lib.array_utils import normalize_axis_index
+
+from ckptfs._api.stored_array import StoredArray
+from ckptfs._reading.operands import as_operands, as_ref
+from ckptfs._reading.padding import padded
+from ckptfs._reading.rearranging import Joined, Sliced, on_axis
+from ckptfs._reading.ref import ArrayRef
+from ckptfs._reading.reshaping import reshaped
+from ckptfs.errors import InvalidArgumentError
+
+__all__ = ["concatenate", "pad", "stack"]
+
+
+def stack(arrays: Iterable[Any], axis: int = 0, *, dtype: Any = None) -> StoredArray:
+    """Joins arrays of one shape along a new axis."""
+    refs = _of_one_dtype(arrays, dtype)
+    axis = normalize_axis_index(axis, len(refs[0].shape) + 1)
+    _check_shapes(refs, [ref.shape for ref in refs], "stacked")
+    return StoredArray(Joined([Sliced(ref, (*[slice(None)] * axis, None)) for ref in refs], axis))
+
+
+def concatenate(arrays: Iterable[Any], axis: int | None = 0, *, dtype: Any = None) -> StoredArray:
+    """Joins arrays along an axis that they have, or flattened if `axis` is None."""
+    refs = _of_one_dtype(arrays, dtype)
+    if axis is None:
+        refs, axis = [reshaped(ref, (ref.size,)) for ref in refs], 0
+    axis = normalize_axis_index(axis, len(refs[0].shape))
+    others = [(len(ref.shape), on_axis(ref.shape, axis, None)) for ref in refs]
+    _check_shapes(refs, others, f"joined along axis {axis}")
+    return StoredArray(Joined(refs, axis))
+
+
+def pad(array: Any, pad_width: Any, mode: str = "constant", **kwargs: Any) -> StoredArray:
+    """Adds elements before and after each axis, in any of numpy's named modes."""
+    return StoredArray(padded(as_ref(array), pad_width, mode, kwargs))
+
+
+def _of_one_dtype(arrays: Iterable[Any], dtype: Any) -> list[ArrayRef]:
+    if isinstance(arrays, StoredArray):  # Iterating over it would read it.
+        arrays = [arrays.lazy[row] for row in range(len(arrays))]
+    if not (given := list(arrays)):
+        raise InvalidArgumentError("there are no arrays to join")
+    if dtype is not None:
+        return [as_ref(StoredArray(as_ref(array)).astype(dtype)) for array in given]
+    kinds = {array.dtype if isinstance(array, StoredArray | np.ndarray) else "" for array in given}
+    if len(kinds) == 1 and isinstance(kinds.pop(), np.dtype):  # No promotion, and so no JAX.
+        return list(map(as_ref, given))
+    from ckptfs._reading.elementwise import promoted
+
+    refs, wide = as_operands(given)
+    common = promoted(refs, wide)
+    return [ref.astype(common) for ref in refs]
+
+
+def _check_shapes(refs: list[ArrayRef], compared: list[Any], how: str) -> None:
+    for number, each in enumerate(compared):
+        if each != compared[0]:
+            raise InvalidArgumentError(
+                f"array 0 has shape {refs[0].shape} and array {number} has {refs[number].shape}, "
+                f"so they cannot be {how}"
+            )
