@@ -50,16 +50,18 @@ _LAZY = {
     "copy": "_api.copy",
     "delete": "_api.remove",
     "load": "_api.load",
+    "materialize": "_api.materialize",
     "open": "_api.open",
     "save": "_api.save",
     "save_async": "_api.save",
     "verify": "_api.verify",
 }
-_LAZY_MODULES = ("arrays", "interop", "kit", "sharding", "testing", "utils")
+_LAZY_MODULES = ("arrays", "interop", "kit", "lazy", "sharding", "testing", "utils")
 
 if TYPE_CHECKING:
     from ckptfs._api.copy import copy
     from ckptfs._api.load import load
+    from ckptfs._api.materialize import materialize
     from ckptfs._api.open import Checkpoint, open
     from ckptfs._api.remove import cleanup, delete
     from ckptfs._api.save import save, save_async
@@ -93,6 +95,6 @@ __all__ = [
     "Layer", "Location", "LockedError", "NotACheckpointError", "NotFoundError", "OutOfRangeError",
     "Parts", "PendingSave", "PermissionDeniedError", "Problem", "ProcessError", "Report", "Storage",
     "StorageError", "StoredArray", "TransientError", "TreeMismatchError", "UnsupportedError",
-    "UnsupportedLeafError", "Url", "cleanup", "copy", "delete", "load", "locate", "open",
-    "register_backend", "retry", "save", "save_async", "verify",
+    "UnsupportedLeafError", "Url", "cleanup", "copy", "delete", "load", "locate", "materialize",
+    "open", "register_backend", "retry", "save", "save_async", "verify",
 ]  # fmt: skip
