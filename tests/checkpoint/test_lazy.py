@@ -95,6 +95,9 @@ EAGER = [
     "x.to_device(jax.devices()[1])", "x.astype('float32', device=jax.devices()[1])",
     "x.__array_namespace__().flip(x)",
 ]  # fmt: skip
+REDUCTIONS = [
+    "all", "any", "argmax", "argmin", "max", "mean", "min", "prod", "ptp", "std", "sum", "var",
+]  # fmt: skip
 
 
 @pytest.mark.parametrize("seed", SEEDS)
@@ -113,9 +116,7 @@ def test_no_method_of_jax_is_missing():
 
 
 @pytest.mark.parametrize("seed", SEEDS)
-@pytest.mark.parametrize(
-    "name", "all any argmax argmin max mean min prod ptp std sum var".split(" ")
-)
+@pytest.mark.parametrize("name", REDUCTIONS)
 def test_streamed_reductions_agree_with_jax(tree, storage, monkeypatch, name, seed):
     monkeypatch.setattr(reducing, "BLOCK_BYTES", 64)
     monkeypatch.setattr(reducing, "SLAB", 13)

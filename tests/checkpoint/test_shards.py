@@ -154,3 +154,25 @@ def test_no_host_copy_stays_on_the_users_arrays():
     assert all(piece._npy_value is None for piece in pieces)
     np.asarray(tree[0])
     assert tree[0]._npy_value is not None
+
+
+def test_a_transfer_guard_allows_saving_and_loading(platform):
+    tree = {name: place(VALUES) for name, place in PLACES.items()}
+    keys = jax.random.split(jax.random.key(1), 8)
+    tree |= {"key": keys[0], "keys": sharded(keys, (8,), "x"), "int4": jnp.ones(1 << 16, "int4")}
+    root = FiveMethods() / "root"
+    jax.config.update("jax_transfer_guard", "disallow")  # Unlike the context, for every thread.
+    try:
+        with pytest.raises(jax.errors.JaxRuntimeError, match="Disallowed"):
+            tree["single"] + np.ones(8, "float32")
+        ckptfs.save(root / "a", tree, memory_budget=1 << 18)
+        ckptfs.save_async(root / "b", tree).result()
+        loaded = [ckptfs.load(root / "a"), ckptfs.load(root / "b", tree)]
+        opened = ckptfs.open(root / "a").tree
+        changed = {"rows": (opened["grid"] * 2 - tree["rows"]).T.T, "grid": tree["single"]}
+        loaded.append(ckptfs.materialize(opened | changed, tree))
+        largest = opened["rows"].max()
+    finally:
+        jax.config.update("jax_transfer_guard", None)
+    assert_same(loaded, [tree] * 3)
+    assert largest == VALUES.max()

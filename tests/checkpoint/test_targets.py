@@ -1,20 +1,23 @@
 """A target gives the structure, the node types and the float dtypes."""
 
 import dataclasses
+import enum
 import types
+import warnings
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+import orbax.checkpoint as ocp
 import pytest
 from flax import nnx, struct
 
 import ckptfs
 from ckptfs.testing import CountingStorage
 from tests.support.backends import FiveMethods
-from tests.support.trees import assert_same
+from tests.support.trees import assert_same, sharded
 
 
 def stored(tree):
@@ -169,3 +172,107 @@ def test_a_subtree_reads_only_that_part():
     assert storage.bytes_read < 1 << 14
     with pytest.raises(ckptfs.TreeMismatchError, match=r"'parms'.*\['opt', 'params'\]"):
         ckptfs.load(storage / "a", subtree="parms")
+
+
+Plain = enum.Enum("Plain", {"A": 1, "B": (2, "pair")})
+Phase = enum.IntEnum("Phase", ["A", "B"])
+Word = enum.StrEnum("Word", ["A", "B"])
+Mixed = enum.Enum("Mixed", {"A": "first", "B": "second"}, type=str)
+Bits = enum.Flag("Bits", ["A", "B"])
+
+
+@pytest.mark.parametrize("kind", [Plain, Phase, Word, Mixed, Bits])
+def test_enums_come_back_as_leaves_and_as_keys(kind):
+    tree = {kind.A: np.arange(2), kind.B: {(kind.A, 1): kind.B}, "a leaf": kind.A}
+    target = {kind.A: np.zeros(2, int), kind.B: {(kind.A, 1): kind.A}, "a leaf": kind.B}
+    assert_same(ckptfs.load(stored(tree), target), tree)
+    assert_same(ckptfs.materialize(tree, target), tree)
+
+
+def test_enums_are_plain_values_without_a_target():
+    tree = {Plain.A: Plain.B, Phase.B: Bits.A | Bits.B, Mixed.A: Mixed.B}
+    assert_same(ckptfs.load(stored(tree)), {"Plain.A": "B", 2: 3, "first": "second"})
+
+
+def test_an_enum_takes_only_its_own_values():
+    target = {"phase": Phase.A}
+    for value in (2, np.int32(2), jnp.array(2)):
+        assert ckptfs.load(stored({"phase": value}), target)["phase"] is Phase.B
+    for value in (7, "text", jnp.array(7), np.ones(2)):
+        with pytest.raises(ckptfs.TreeMismatchError, match=r"'phase'.*Phase"):
+            ckptfs.load(stored({"phase": value}), target)
+
+
+@pytest.mark.parametrize("kind", [Plain, Phase, Word, Mixed])
+def test_enums_pass_to_and_from_orbax(tmp_path, kind):
+    tree = {"nets": {kind.B: np.arange(3)}, "phase": Phase.B}
+    target = {"nets": {kind.B: np.zeros(3, int)}, "phase": Phase.A}
+    ckptfs.save(tmp_path / "ours", tree)
+    with ocp.StandardCheckpointer() as orbax:
+        orbax.save(tmp_path / "theirs", tree)
+        assert_same(orbax.restore(tmp_path / "ours", target), tree)
+    assert_same(ckptfs.load(tmp_path / "theirs", target), tree)
+
+
+@pytest.mark.filterwarnings("ignore:Sharding info not provided")
+def test_a_whole_module_that_holds_a_list(tmp_path):
+    model, other = (nnx.Sequential(nnx.Linear(2, 3, rngs=nnx.Rngs(seed))) for seed in (1, 2))
+    ckptfs.save(tmp_path / "a", model)
+    kernel = model.layers[0].kernel[...]
+    assert_same(ckptfs.load(tmp_path / "a", other).layers[0].kernel[...], kernel)
+    restored = ocp.PyTreeCheckpointer().restore(tmp_path / "a")
+    assert_same(restored["layers"]["0"]["kernel"]["value"], kernel)
+
+
+def test_a_ref_stays_a_ref():
+    values = sharded(np.arange(8.0, dtype="f"), (8,), "x")
+    target = jax.new_ref(values * 0)
+    loaded = ckptfs.load(stored([jax.new_ref(values)]), [target])[0]
+    assert type(loaded) is jax.Ref and loaded.sharding == values.sharding
+    assert_same([loaded[...], target[...]], [values, values * 0])
+
+
+@pytest.fixture
+def layers(tmp_path):
+    squares = [np.arange(4.0).reshape(2, 2) + n for n in range(3)]
+    for name in "ab":
+        ckptfs.save(tmp_path / name, {"h": squares, "ema": squares[::-1]})
+    return ckptfs.open(tmp_path / "a").tree["h"]
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [
+        lambda h: h[::2],
+        lambda h: [h[1].astype("float32").astype("int32")],
+        lambda h: [h[0].T],
+        lambda h: [h[0] / 2],
+    ],
+)
+def test_surgery_in_a_target_points_to_materialize(tmp_path, layers, edit):
+    target = {"h": edit(layers)}
+    with pytest.raises(ckptfs.TreeMismatchError, match=r"'h/\d'.*materialize"):
+        ckptfs.load((tmp_path / "a").as_uri(), target, partial=True)
+    # To another checkpoint it is only a description.
+    assert ckptfs.load(tmp_path / "b", target, partial=True)["h"][0].tolist() == [[0, 1], [2, 3]]
+
+
+def test_a_renamed_stored_array_points_to_materialize(tmp_path, layers):
+    with pytest.raises(ckptfs.TreeMismatchError, match="materialize"):
+        ckptfs.load(tmp_path / "a", {"first": layers[0]}, partial=True)
+
+
+def test_an_untouched_subtree_describes_another(tmp_path, layers):
+    assert ckptfs.load(tmp_path / "a", layers, subtree="ema")[0][0, 0] == 2
+    with pytest.raises(ckptfs.TreeMismatchError, match="materialize"):
+        ckptfs.load(tmp_path / "a", layers[::-1], subtree="h")
+
+
+def test_matching_nothing_warns():
+    where, lenient = stored({"encoder": {"w": np.ones(2)}}), {"partial": True, "keep_missing": True}
+    with pytest.warns(UserWarning, match=r"nothing was loaded.*'backbone/w'.*'encoder/w'") as seen:
+        ckptfs.load(where, {"backbone": {"w": np.zeros(2)}}, **lenient)
+    assert [warning.filename for warning in seen] == [__file__]
+    with warnings.catch_warnings(action="error"):
+        ckptfs.load(where, {"encoder": {"w": np.zeros(2)}, "head": 1}, **lenient)
+        ckptfs.load(where, {}, **lenient)

@@ -78,7 +78,7 @@ class Call:
     def _apply(self, *arrays: Any) -> Any:
         given = iter(arrays)
         leaves = [next(given) if isinstance(leaf, Lazy) else leaf for leaf in self._leaves]
-        (array, *arguments), options = self._structure.unflatten(leaves)
+        (array, *arguments), options = jax.tree.unflatten(self._structure, leaves)
         return getattr(array, self._name)(*arguments, **options)
 
 

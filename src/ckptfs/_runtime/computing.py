@@ -24,16 +24,15 @@ class Abstract(NamedTuple):
     is_weak: bool
 
 
+width = jax.enable_x64
+
+
 def is_wide(stored: Iterable[DType]) -> bool:
     return any(map(_would_narrow, stored)) or not _would_narrow(np.dtype(np.float64))
 
 
 def _would_narrow(dtype: DType) -> bool:
     return bool(jax.dtypes.canonicalize_dtype(dtype) != dtype)
-
-
-def width(wide: bool) -> contextlib.AbstractContextManager[None]:
-    return jax.enable_x64(wide)
 
 
 def canonical(dtype: DType, wide: bool) -> DType:

@@ -77,7 +77,7 @@ def plain_key(key: Any) -> Hashable:
 
 
 def stored_key(key: Any) -> Hashable:
-    """A `plain_key`, or an enum's member that equals one: Orbax names a leaf by the member's text."""
+    """A `plain_key`, or an enum's member that equals one, by whose text Orbax names the leaf."""
     plain = plain_key(key)
     return key if isinstance(key, enum.Enum) and key == plain == key.value else plain
 
