@@ -6,13 +6,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import safetensors.numpy
 from flax import nnx
 
 import ckptfs
 from ckptfs import lazy
 from ckptfs._runtime import devices
 from ckptfs.testing import CountingStorage
-from tests.support.backends import FiveMethods
+from tests.support.backends import FiveMethods, put
 from tests.support.processes import run_together
 from tests.support.trees import assert_same, sharded
 
@@ -97,6 +98,15 @@ def test_only_the_needed_chunks_are_read_and_each_once(pair, storage, name, budg
     loaded = ckptfs.materialize(surgery(*pair, lazy), as_numpy=True, memory_budget=budget)
     assert storage.bytes_read == chunks * CHUNK
     assert_same(loaded, surgery(W, W + 2, np))
+
+
+@pytest.mark.parametrize("name", ["tied", "split", "sum and difference", "heads"])
+def test_safetensors_are_read_once_too(storage, name):
+    put(storage / "m.safetensors", safetensors.numpy.save({"a": W, "b": W + 2}))
+    tree, (surgery, chunks) = ckptfs.open(storage / "m.safetensors").tree, SURGERIES[name]
+    storage.reset()
+    assert_same(ckptfs.materialize(surgery(tree["a"], tree["b"], lazy)), surgery(W, W + 2, np))
+    assert 0 <= storage.bytes_read - chunks * W.nbytes // 8 < 1024  # A look at the header.
 
 
 def test_shards_and_staged_arrays_share_their_chunks(pair, storage, monkeypatch):

@@ -67,6 +67,11 @@ def index_of(region: Region) -> Any:
     return (*(slice(span.start, span.stop, span.step) for span in region), ...)
 
 
+def within(region: Region, index: Any) -> Region:
+    """The part of a region that slices into its own array take."""
+    return tuple(span[part] for span, part in zip(region, index, strict=False))
+
+
 def broadcast_from(region: Region, shape: Shape) -> Region:
     """The part of an array of `shape` that broadcasts to a region of a larger one."""
     spans = region[len(region) - len(shape) :]

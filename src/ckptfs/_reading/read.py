@@ -13,8 +13,9 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 
 from ckptfs._chunks.decoding import Destination, scatter
+from ckptfs._chunks.jobs import Job, job_for, plan_jobs
 from ckptfs._chunks.memory import allocate
-from ckptfs._chunks.reader import DEFAULT_MEMORY_BUDGET, ChunkReader, Job, job_for, plan_jobs
+from ckptfs._chunks.reader import DEFAULT_MEMORY_BUDGET, ChunkReader
 from ckptfs._chunks.stored import StoredTree
 from ckptfs._formats.base import Source
 from ckptfs._model import grid
@@ -30,7 +31,7 @@ _JOBS_AT_ONCE = 20_000
 _LEAST_SCRATCH_BYTES = 4096
 
 _Advance: TypeAlias = Callable[[int], None]
-_Fetch: TypeAlias = tuple[StoredRef, Job]
+_Wanting: TypeAlias = tuple[StoredRef, list[Destination]]
 
 
 def read_regions(
@@ -52,10 +53,9 @@ def read_regions(
                 final.add(piece.ref, piece.region, piece.view(out))
             else:
                 tasks += [_Task(b, list(b.chunks()), out) for b in cut(piece, most_scratch)]
-    fetches = final.fetches()
     if tasks:
-        fetches = _compute(_rounds(tasks, most_scratch), fetches, memory_budget, advance)
-    _fetch(fetches, memory_budget, advance)
+        final = _compute(_rounds(tasks, most_scratch), final, memory_budget, advance)
+    final.fetch(memory_budget, advance)
     return outs
 
 
@@ -66,8 +66,10 @@ def read_whole(refs: Sequence[ArrayRef]) -> list[Array]:
 class _Landings:
     """The buffers that wait for stored values."""
 
-    def __init__(self) -> None:
-        self._by_leaf: dict[ArrayLeaf, tuple[StoredRef, list[Destination]]] = {}
+    def __init__(self, wanting: Iterable[_Wanting] = ()) -> None:
+        self._by_leaf: dict[ArrayLeaf, _Wanting] = {}
+        for ref, destinations in wanting:
+            self._by_leaf.setdefault(ref.leaf, (ref, []))[1].extend(destinations)
 
     def add(self, ref: StoredRef, region: Region, out: Array) -> None:
         self._by_leaf.setdefault(ref.leaf, (ref, []))[1].append(Destination(region, out))
@@ -86,21 +88,26 @@ class _Landings:
                         yield from self.prepare(end, scratch)
             yield partial(ref.compute, region, inputs, view(buffer))
 
-    def fetches(self) -> list[_Fetch]:
-        return [
-            (ref, job)
-            for ref, destinations in self._by_leaf.values()
-            for job in plan_jobs(ref.tree, ref.leaf, destinations)
-        ]
+    def by_chunk(self) -> dict[ChunkId, _Wanting]:
+        """The same, cut where the chunks end."""
+        found: dict[ChunkId, _Wanting] = {}
+        for ref, destinations in self._by_leaf.values():
+            chunks = ref.metadata.chunks
+            for region, out in destinations:
+                for position in grid.chunks_touching(region, chunks):
+                    if met := grid.overlap(region, ref.metadata.chunk_start(position), chunks):
+                        part = Destination(grid.within(region, met[1]), out[met[1]])
+                        found.setdefault((ref.leaf, position), (ref, []))[1].append(part)
+        return found
 
-
-def _fetch(fetches: Iterable[_Fetch], memory_budget: int, advance: _Advance) -> None:
-    jobs: dict[tuple[Source, Folder], list[Job]] = {}
-    for ref, job in fetches:
-        jobs.setdefault((ref.source, ref.tree.folder), []).append(job)
-    for (source, folder), batch in jobs.items():
-        with source.unchanged():
-            ChunkReader(folder, memory_budget, advance).run(batch)
+    def fetch(self, memory_budget: int, advance: _Advance) -> None:
+        jobs: dict[tuple[Source, Folder], list[Job]] = {}
+        for ref, destinations in self._by_leaf.values():
+            batch = jobs.setdefault((ref.source, ref.tree.folder), [])
+            batch += plan_jobs(ref.tree, ref.leaf, destinations)
+        for (source, folder), batch in jobs.items():
+            with source.unchanged():
+                ChunkReader(folder, memory_budget, advance).run(batch)
 
 
 class _Task(NamedTuple):
@@ -128,40 +135,38 @@ def _rounds(tasks: list[_Task], most_bytes: int) -> list[list[_Task]]:
 
 
 def _compute(
-    rounds: list[list[_Task]], final: list[_Fetch], memory_budget: int, advance: _Advance
-) -> list[_Fetch]:
-    """Runs the rounds. Returns those of the `final` fetches that they did not make on the way."""
-    unserved = {(job.leaf, job.position): (ref, job) for ref, job in final}
+    rounds: list[list[_Task]], final: _Landings, memory_budget: int, advance: _Advance
+) -> _Landings:
+    """Runs the rounds. Returns those of the `final` buffers that they did not serve on the way."""
+    unserved = final.by_chunk()
     last_round = {chunk: n for n, tasks in enumerate(rounds) for t in tasks for chunk in t.chunks}
     kept: dict[ChunkId, Array] = {}
 
     def run(number: int, tasks: list[_Task]) -> None:
-        landings, fetches = _Landings(), []
-        steps = [step for task in tasks for step in landings.prepare(task.block.piece, task.out)]
+        scratch = _Landings()
+        steps = [step for task in tasks for step in scratch.prepare(task.block.piece, task.out)]
+        wanted = scratch.by_chunk()
+        for chunk in wanted.keys() & kept.keys():
+            ref, destinations = wanted.pop(chunk)
+            scatter(kept[chunk], ref.metadata.chunk_start(chunk[1]), destinations)
+            if last_round[chunk] == number:
+                del kept[chunk]
         held = sum(values.nbytes for values in kept.values())
-        for ref, job in landings.fetches():
-            if (chunk := (job.leaf, job.position)) in kept:
-                scatter(kept[chunk], job.start, job.destinations)
-                if last_round[chunk] == number:
-                    held -= kept.pop(chunk).nbytes
-            else:
-                fetches.append((ref, job))
-        for ref, job in fetches:
-            if (chunk := (job.leaf, job.position)) in unserved:
-                job.destinations = [*job.destinations, *unserved.pop(chunk)[1].destinations]
+        for chunk, (ref, destinations) in wanted.items():
+            destinations += unserved.pop(chunk, (ref, []))[1]
             if last_round[chunk] > number and held + ref.metadata.chunk_bytes <= memory_budget // 4:
-                region = ref.metadata.chunk_region(job.position)
+                region = ref.metadata.chunk_region(chunk[1])
                 kept[chunk] = np.empty(grid.shape_of(region), ref.dtype)
-                job.destinations = [*job.destinations, Destination(region, kept[chunk])]
+                destinations.append(Destination(region, kept[chunk]))
                 held += kept[chunk].nbytes
         held += sum(task.block.scratch_bytes for task in tasks)
-        _fetch(fetches, max(memory_budget - held, memory_budget // 4), advance)
+        _Landings(wanted.values()).fetch(max(memory_budget - held, memory_budget // 4), advance)
         for step in steps:
             step()
 
     for number, tasks in enumerate(rounds):
         run(number, tasks)  # A function, so that one round's scratch is gone before the next.
-    return list(unserved.values())
+    return _Landings(unserved.values())
 
 
 def find_damage(

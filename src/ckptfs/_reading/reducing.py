@@ -18,7 +18,7 @@ from ckptfs._reading.ref import SLAB, ArrayRef
 
 BLOCK_BYTES = 16 << 20
 _LARGEST_BLOCK_BYTES = 128 << 20  # For larger chunks, which are decoded again for every block.
-_READ_BUDGET = 128 << 20
+_READ_BUDGET = 64 << 20
 _FOLDS: dict[str, np.ufunc] = {
     "sum": np.add,
     "prod": np.multiply,
@@ -126,7 +126,7 @@ class Reduction:
         counted = np.broadcast_to(mask[0].astype(bool) if mask else True, values.shape)
         for slab in grid.blocks(values.shape, (1,) * values.ndim, SLAB):
             index = grid.index_of(slab)
-            region = tuple(span[part] for span, part in zip(block, index, strict=False))
+            region = grid.within(block, index)
             place = grid.index_of(grid.broadcast_from(region, self._shape))
             yield _Slab(region, values[index].astype(self._wide), counted[index], place)
 

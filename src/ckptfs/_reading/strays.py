@@ -15,7 +15,7 @@ _ADVICE = "which load does not follow; ckptfs.materialize reads a rearranged tre
 
 class Strays:
     def __init__(self, source: Source, tree: StoredTree, subtree: Path) -> None:
-        self._source, self._tree, self._subtree = source, tree, subtree
+        self._identity, self._subtree = _identity(source, tree), subtree
         self._is_same: dict[StoredTree, bool] = {}
         self._changed: list[tuple[Path, Path]] = []
         self._own: list[tuple[Path, Path]] = []
@@ -36,9 +36,7 @@ class Strays:
 
     def _is_own(self, ref: StoredRef) -> bool:
         if ref.tree not in self._is_same:
-            self._is_same[ref.tree] = _identity(ref.source, ref.tree) == _identity(
-                self._source, self._tree
-            )
+            self._is_same[ref.tree] = _identity(ref.source, ref.tree) == self._identity
         return self._is_same[ref.tree]
 
     def _is_other_subtree(self) -> bool:
