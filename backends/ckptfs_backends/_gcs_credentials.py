@@ -51,7 +51,7 @@ class Token:
             if not self._has_time_left():
                 self.renew()
             elif not self._renewing.get().locked():
-                with contextlib.suppress(TransientError):
+                with contextlib.suppress(StorageError):
                     self.renew()
         headers: dict[str, str] = {}
         self._credentials.apply(headers)

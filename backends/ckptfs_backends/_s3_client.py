@@ -1,6 +1,7 @@
 """Loading and calling obstore, and reading its errors."""
 
 import concurrent.futures
+import functools
 import html
 import importlib
 import importlib.util
@@ -50,9 +51,9 @@ class Client:
         self._bucket, self._settings = bucket, settings
         self.endpoint: str = settings.get("aws_endpoint_url_s3", "")
         self.is_anonymous = bool(settings.get("skip_signature") or os.getenv("AWS_SKIP_SIGNATURE"))
-        self.plain = kit.ProcessLocal(lambda: self.open(timeout))
+        self.plain = kit.ProcessLocal(functools.partial(self.open, timeout))
         # Only for a call of many requests, which the core cannot resume.
-        self.retrying = kit.ProcessLocal(lambda: self.open(timeout, retrying=True))
+        self.retrying = kit.ProcessLocal(functools.partial(self.open, timeout, retrying=True))
 
     def open(self, timeout: float, *, retrying: bool = False) -> Any:
         silence = timedelta(seconds=timeout)

@@ -7,6 +7,7 @@ process. What is learnt stays with the endpoint, since a save to a URL makes a n
 
 import contextlib
 import re
+import unicodedata
 from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import timedelta
@@ -27,6 +28,7 @@ from ckptfs_backends._s3_client import Client
 
 FOLDER_TAG = '""'  # SeaweedFS serves a folder as an empty object with this tag.
 _PATIENCE_SECONDS = 1
+_MAX_NAME_BYTES = 255
 _WRONG_TAG = f'"{0:032}"'
 
 
@@ -38,11 +40,15 @@ class Traits:
     keeps_emptied_folders: bool = False
     answers_ranges_with_200: bool = False
     changes_backslashes: bool = False
+    names_files: bool = False
+    """Each segment becomes a file's name, normalised and of limited length."""
 
 
 _AMAZON = Traits()
 _SEAWEEDFS = Traits(has_folders=True, keeps_emptied_folders=True, changes_backslashes=True)
-_RCLONE = Traits(has_conditions=False, has_folders=True, answers_ranges_with_200=True)
+_RCLONE = Traits(
+    has_conditions=False, has_folders=True, answers_ranges_with_200=True, names_files=True
+)
 
 _traits = {"": _AMAZON}
 _minio = {"": False}
@@ -64,6 +70,16 @@ class Server:
             except StorageError:
                 self._was_silent = True
         return _traits.get(self._endpoint, _AMAZON)
+
+    def check_key(self, key: str) -> None:
+        """Refuses a key that the server would take for another, or fail on as if for a moment."""
+        if "\\" in key and self.traits.changes_backslashes:
+            raise InvalidKeyError(f"this server would read the backslash in {key!r} as a slash")
+        if not unicodedata.is_normalized("NFC", key) and self.traits.names_files:
+            raise InvalidKeyError(f"this server would compose the accents of {key!r}")
+        longest = max(map(len, key.encode().split(b"/")))
+        if longest > _MAX_NAME_BYTES and self.traits.names_files:
+            raise InvalidKeyError(f"{key!r} has a segment of more than {_MAX_NAME_BYTES} bytes")
 
     def honours_if_match(self, put_if_match: Callable[[str], bool]) -> bool:
         """Many ignore the header. `put_if_match` takes a tag, and rewrites an object unchanged."""

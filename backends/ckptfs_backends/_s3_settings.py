@@ -4,13 +4,14 @@ Options win over `AWS_*` variables, those over a profile in `~/.aws`, and that o
 knows the variables and the roles. botocore reads profiles, and is loaded only if there is one.
 """
 
+import functools
 import os
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 from typing import Any
 
-from ckptfs import BackendError, PermissionDeniedError
+from ckptfs import BackendError, PermissionDeniedError, kit
 from ckptfs_backends._buckets import check_endpoint
 from ckptfs_backends._s3_client import NO_CREDENTIALS, STALE_PROFILE
 
@@ -62,18 +63,17 @@ def _read_profile(option: str | None, needs_keys: bool) -> _Profile:
         return _Profile()
     is_required = bool(option or (name and needs_keys))
     try:
-        import botocore.session  # type: ignore[import-untyped, unused-ignore]
+        session = _session(name)
+        config = session.get_scoped_config()
+        services = session.full_config.get("services", {}).get(config.get("services"), {})
+        endpoint = services.get("s3", {}).get("endpoint_url") or config.get("endpoint_url")
+        provider = _Provider(name)
+        has_keys = needs_keys and provider.credentials.get() is not None
+        return _Profile(config.get("region"), endpoint, provider if has_keys else None)
     except ImportError as error:
         if is_required:
             raise BackendError("AWS profiles need botocore: pip install 'ckptfs[s3]'") from error
         return _Profile()
-    try:
-        session = botocore.session.Session(profile=name)
-        config = session.get_scoped_config()
-        services = session.full_config.get("services", {}).get(config.get("services"), {})
-        endpoint = services.get("s3", {}).get("endpoint_url") or config.get("endpoint_url")
-        provider = _provider(session) if needs_keys else None
-        return _Profile(config.get("region"), endpoint, provider)
     except Exception as error:
         if not (is_required or needs_keys):
             return _Profile()
@@ -82,23 +82,35 @@ def _read_profile(option: str | None, needs_keys: bool) -> _Profile:
     raise PermissionDeniedError(f"the AWS profile {name or 'default'!r} cannot be used ({problem})")
 
 
-def _provider(session: Any) -> Callable[[], dict[str, Any]] | None:
-    chain = session.get_component("credential_provider")
-    for left_to_obstore in ("container-role", "iam-role"):
-        chain.remove(left_to_obstore)
-    if (credentials := session.get_credentials()) is None:
-        return None
-    credentials.get_frozen_credentials()  # So that an expired sign-on shows at once.
+class _Provider:
+    """A profile's credentials as obstore takes them. Each process fetches its own."""
 
-    def provide() -> dict[str, Any]:
+    def __init__(self, name: str | None) -> None:
+        self.credentials = kit.ProcessLocal(functools.partial(_credentials_of, name))
+
+    def __call__(self) -> dict[str, Any]:
         try:
-            key, secret, token, *_ = credentials.get_frozen_credentials()
+            key, secret, token, *_ = self.credentials.get().get_frozen_credentials()
         except Exception as error:
             raise RuntimeError(f"{STALE_PROFILE} ({type(error).__name__})") from None
         keys = {"access_key_id": key, "secret_access_key": secret, "token": token}
         return {**keys, "expires_at": datetime.now(UTC) + _GOOD_FOR}
 
-    return provide
+
+def _credentials_of(name: str | None) -> Any:
+    session = _session(name)
+    chain = session.get_component("credential_provider")
+    for left_to_obstore in ("container-role", "iam-role"):
+        chain.remove(left_to_obstore)
+    if (credentials := session.get_credentials()) is not None:
+        credentials.get_frozen_credentials()  # So that an expired sign-on shows at once.
+    return credentials
+
+
+def _session(name: str | None) -> Any:
+    import botocore.session  # type: ignore[import-untyped, unused-ignore]
+
+    return botocore.session.Session(profile=name)
 
 
 def _first_set(variables: Iterable[str]) -> str | None:

@@ -73,8 +73,8 @@ class AzureStorage(kit.DownloadingStorage):
         self._concurrency: int = options["concurrency"]
         self.capabilities = replace(self.capabilities, concurrency=self._concurrency)
         self._unchanged = MatchConditions.IfNotModified
-        self._errors = error_map(container, options)
-        self._client = kit.ProcessLocal(lambda: connect(container, options))
+        self._error_map = kit.ProcessLocal(functools.partial(error_map, container, options))
+        self._client = kit.ProcessLocal(functools.partial(connect, container, options))
         self._client.get()
 
     @classmethod
@@ -163,6 +163,10 @@ class AzureStorage(kit.DownloadingStorage):
     def close(self) -> None:
         if (client := self._client.pop()) is not None:
             client.close()
+
+    @property
+    def _errors(self) -> kit.ErrorMap:
+        return self._error_map.get()  # Made on use, since its rules cannot be pickled.
 
     def _blob(self, key: str) -> Any:
         return self._client.get().get_blob_client(_checked(key))

@@ -294,5 +294,4 @@ class S3Storage(kit.DownloadingStorage):
         _buckets.check_key_length(key)
         if _UNCARRIED.search(key):
             raise InvalidKeyError(f"{key!r} has a character that the S3 client cannot carry")
-        if "\\" in key and self._server.traits.changes_backslashes:
-            raise InvalidKeyError(f"this server would read the backslash in {key!r} as a slash")
+        self._server.check_key(key)

@@ -1,6 +1,7 @@
 """The Azure backend's options and errors, against canned replies. Azurite has the rest."""
 
 import contextlib
+import pickle
 import subprocess
 import sys
 import time
@@ -101,6 +102,13 @@ def test_settings_come_from_the_environment_and_from_fsspec(server, monkeypatch)
         assert not azure.exists("a")
         assert azure.capabilities.concurrency == 3
     assert server.log[0].headers["Authorization"].startswith("SharedKey configured:")
+
+
+def test_a_storage_itself_can_be_pickled(server):
+    with opened(server, account_key=AZURE_KEY) as azure:
+        assert not azure.exists("a")
+        with contextlib.closing(pickle.loads(pickle.dumps(azure))) as copy:
+            assert not copy.exists("a")
 
 
 def test_an_unknown_certificate_is_final(server, monkeypatch):

@@ -60,6 +60,15 @@ def test_pickle(url):
     copy.storage.close()
 
 
+@pytest.mark.parametrize("url", ["gcs_url", "s3_url"], indirect=True)
+def test_a_storage_itself_can_be_pickled(url):
+    place = ckptfs.locate(url) / "a"
+    assert place.storage.read(place.key) == b"x"
+    for storage in (pickle.loads(pickle.dumps(place.storage)), place.storage):
+        assert storage.read(place.key) == b"x"
+        storage.close()
+
+
 def test_fork(url):
     result = subprocess.run([sys.executable, "-c", FORKING, url], capture_output=True, text=True)
     assert result.returncode == 0, result.stderr

@@ -1,6 +1,7 @@
 """S3 settings from `~/.aws`, and how they rank against options and variables."""
 
 import json
+import pickle
 import sys
 
 import pytest
@@ -60,6 +61,12 @@ def test_a_bad_profile_is_named_unless_it_is_not_needed(home, s3_proxy, monkeypa
         ckptfs.locate(s3_proxy.url())
     assert "hunter2" not in str(caught.value) and caught.value.__context__ is None
     assert signer(s3_proxy, access_key_id="given", secret_access_key="s")[0] == "given"
+
+
+def test_a_storage_on_a_profile_can_be_pickled(home, s3_proxy):
+    storage = ckptfs.locate(s3_proxy.url(profile="team")).storage
+    assert not pickle.loads(pickle.dumps(storage)).exists("absent")
+    assert "=teams/" in s3_proxy.log[-1].headers["Authorization"]
 
 
 def test_a_directory_bucket_is_known_by_its_name(s3_credentials):
