@@ -49,6 +49,7 @@ _LAZY = {
     "cleanup": "_api.remove",
     "copy": "_api.copy",
     "delete": "_api.remove",
+    "export": "_api.export",
     "load": "_api.load",
     "materialize": "_api.materialize",
     "open": "_api.open",
@@ -60,6 +61,7 @@ _LAZY_MODULES = ("arrays", "interop", "kit", "lazy", "sharding", "testing", "uti
 
 if TYPE_CHECKING:
     from ckptfs._api.copy import copy
+    from ckptfs._api.export import export
     from ckptfs._api.load import load
     from ckptfs._api.materialize import materialize
     from ckptfs._api.open import Checkpoint, open
@@ -95,6 +97,6 @@ __all__ = [
     "Layer", "Location", "LockedError", "NotACheckpointError", "NotFoundError", "OutOfRangeError",
     "Parts", "PendingSave", "PermissionDeniedError", "Problem", "ProcessError", "Report", "Storage",
     "StorageError", "StoredArray", "TransientError", "TreeMismatchError", "UnsupportedError",
-    "UnsupportedLeafError", "Url", "cleanup", "copy", "delete", "load", "locate", "materialize",
-    "open", "register_backend", "retry", "save", "save_async", "verify",
+    "UnsupportedLeafError", "Url", "cleanup", "copy", "delete", "export", "load", "locate",
+    "materialize", "open", "register_backend", "retry", "save", "save_async", "verify",
 ]  # fmt: skip
