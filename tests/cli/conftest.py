@@ -25,8 +25,9 @@ class Output(NamedTuple):
 
 
 @pytest.fixture
-def cli(capsys):
+def cli(capsys, monkeypatch):
     """Runs the command in this process, and checks its exit code and the form of any error."""
+    monkeypatch.delenv("COLUMNS", raising=False)
 
     def run(*arguments, code=0):
         actual = main(list(map(str, arguments)))

@@ -8,7 +8,7 @@ import ckptfs
 from ckptfs.cli import ls
 from ckptfs.cli.output import Exit
 
-COMMANDS = ["ls", "show", "view", "diff", "verify", "cp", "rm", "gc", "backends"]
+COMMANDS = ["ls", "show", "view", "diff", "verify", "cp", "export", "rm", "gc", "backends"]
 
 
 def test_help_lists_every_command_and_exit_code(cli):

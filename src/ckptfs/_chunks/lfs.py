@@ -39,5 +39,5 @@ def naming_pointers(folder: Folder) -> Iterator[None]:
             small = [name for name, entry in entries.items() if entry.size in _POINTER_SIZES]
         small.sort(key=lambda name: (name not in message, name))
         if pointer := pointer_among(folder, small[:_MOST_LOOKS]):
-            raise pointer from damage
+            raise CorruptCheckpointError(f"{pointer}. What failed: {message}") from damage
         raise

@@ -40,6 +40,19 @@ def _size(text: str) -> int:
     return int(_quantity(text, _BYTES, "a size such as 64MiB or 2GiB"))
 
 
+def _depth(text: str) -> int:
+    if not re.fullmatch("[0-9]{1,9}", text):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a number of levels")
+    return int(text)
+
+
+def _pair(text: str) -> tuple[str, str]:
+    key, equals, value = text.partition("=")
+    if not equals:
+        raise argparse.ArgumentTypeError(f"{text!r} is not KEY=VALUE")
+    return key, value
+
+
 _FLAGS = {
     "--json": "print JSON",
     "--allow-unmarked": "accept an Orbax checkpoint that has no commit_success.txt",
@@ -50,6 +63,27 @@ _FLAGS = {
 _OPTIONS: dict[str, dict[str, Any]] = {
     **{flag: {"action": "store_true", "help": text} for flag, text in _FLAGS.items()},
     "--item": {"metavar": "NAME", "help": "only this item of a step"},
+    "--subtree": {"metavar": "NAME", "help": "only this part, such as params/layers"},
+    "--depth": {"type": _depth, "metavar": "N", "help": "sum up whatever is over N levels deep"},
+    "--max-shard-bytes": {
+        "type": _size,
+        "default": "5GB",
+        "metavar": "SIZE",
+        "help": "the most in one file of a model folder (default: %(default)s)",
+    },
+    "--metadata": {
+        "type": _pair,
+        "action": "append",
+        "default": [],
+        "metavar": "KEY=VALUE",
+        "help": "a string for the header; may be repeated",
+    },
+    "--file": {
+        "action": "append",
+        "default": [],
+        "metavar": "PATH",
+        "help": "a local file to put in the model folder; may be repeated",
+    },
     "--memory-budget": {
         "type": _size,
         "default": "256MiB",
@@ -86,14 +120,19 @@ _OPTIONS: dict[str, dict[str, Any]] = {
 _READING = "--item --allow-unmarked --memory-budget --json"
 _COMMANDS = {
     "ls": ("list the steps of a run", "root --json"),
-    "show": ("print a checkpoint's tree", f"checkpoint --stats {_READING}"),
+    "show": ("print a checkpoint's tree", f"checkpoint --subtree --depth --stats {_READING}"),
     "view": (
         "write a checkpoint as one interactive HTML page",
         "checkpoint -o/--output --read-budget --item --allow-unmarked",
     ),
     "diff": ("compare the structure and values of two checkpoints", f"a b {_READING}"),
-    "verify": ("check every checksum", f"checkpoint {_READING}"),
+    "verify": ("check every checksum of a checkpoint or a run", f"checkpoint {_READING}"),
     "cp": ("copy a checkpoint or a run", f"source destination --overwrite {_READING}"),
+    "export": (
+        "write a checkpoint as a safetensors file or a model folder",
+        "checkpoint destination --subtree --max-shard-bytes --metadata --file --overwrite "
+        + _READING,
+    ),
     "rm": ("delete a checkpoint or an unfinished save", "checkpoint --dry-run --json"),
     "gc": ("remove abandoned saves below a folder", "root --older-than --dry-run --json"),
     "backends": ("list the URL schemes, with their options and capabilities", "--json"),

@@ -13,6 +13,7 @@ from ckptfs._inspect.text import byte_size, number
 from ckptfs._model.documents import JsonValue
 from ckptfs._storage.folder import Folder
 from ckptfs._storage.location import located
+from ckptfs.cli.members import in_order, step_files
 from ckptfs.cli.output import Exit, brief, complain, say, say_json, say_table
 from ckptfs.errors import (
     CheckpointError,
@@ -59,8 +60,13 @@ def _rows(root: Folder) -> list[_Row]:
     if status.state not in (State.ABSENT, State.OTHER):
         return [_row(root, status)]
     folders = [root / name[:-1] for name in status.children if name.endswith("/")]
-    rows = filter(None, root.map(_row_if_checkpoint, folders))
-    return sorted(rows, key=lambda row: (row.step is None, row.step, row.name))
+    rows = [*filter(None, root.map(_row_if_checkpoint, folders))]
+    rows += root.map(_row_of_file, step_files(root, status))
+    return sorted(rows, key=lambda row: in_order(row.name))
+
+
+def _row_of_file(file: Folder) -> _Row:
+    return _Row(file.name, step_of(file.name), State.COMMITTED.value, file.parent.size(file.name))
 
 
 def _row_if_checkpoint(folder: Folder) -> _Row | None:

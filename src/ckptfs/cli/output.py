@@ -8,6 +8,7 @@ from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
 from ckptfs._inspect.text import printable
+from ckptfs.cli.fitting import GAP, fit_columns, shortened, terminal_width, width_of
 
 _LONGEST_VALUE = 60
 _WIDEST_COLUMN = 80
@@ -34,18 +35,33 @@ def complain(kind: str, message: object) -> None:
 
 
 def say_table(
-    header: Sequence[str], rows: Iterable[Sequence[str]], right: Collection[str] = ()
+    header: Sequence[str],
+    rows: Iterable[Sequence[str]],
+    right: Collection[str] = (),
+    spare: Sequence[str] | None = None,
 ) -> None:
-    """Aligns columns, those named in `right` to the right, and drops the empty ones."""
-    cells = [list(map(printable, row)) for row in rows]
-    used = [column for column in range(len(header)) if any(row[column] for row in cells)]
+    """Aligns columns, those named in `right` to the right, and drops the empty ones.
+
+    With `spare`, the columns that matter least in that order, the table fits the terminal.
+    """
+    cells = [dict(zip(header, map(printable, row), strict=True)) for row in rows]
+    lines = [{c: c for c in header}, *cells] if cells else []
+    width = None if spare is None else terminal_width()
+    widest = math.inf if width else _WIDEST_COLUMN
     widths = {
-        c: max(len(row[c]) for row in (header, *cells) if len(row[c]) <= _WIDEST_COLUMN)
-        for c in used
+        column: max(n for n in (width_of(line[column]) for line in lines) if n <= widest)
+        for column in header
+        if any(row[column] for row in cells)
     }
-    for row in (header, *cells) if cells else ():
-        padded = ((str.rjust if header[c] in right else str.ljust)(row[c], widths[c]) for c in used)
-        print("  ".join(padded).rstrip())
+    if width and widths:
+        widths = fit_columns(widths, width, spare or ())
+    for line in lines:
+        padded = []
+        for column, room in widths.items():
+            text = shortened(line[column], width and room)
+            padding = " " * (room - width_of(text))
+            padded.append(padding + text if column in right else text + padding)
+        print(shortened((" " * GAP).join(padded).rstrip(), width))
 
 
 def say_json(report: object) -> None:

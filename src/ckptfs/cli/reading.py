@@ -22,7 +22,8 @@ def opened(where: str, options: argparse.Namespace) -> Iterator[Opened]:
     with located(where) as location:
         checkpoint = Opened(location, options.item, options.allow_unmarked)
         for item in checkpoint.unreadable_items:
-            complain("warning", f"skipping {checkpoint.location / item}, which is no tree or JSON")
+            place = checkpoint.location / item
+            complain("warning", f"skipping {place}, which is no tree or JSON, or is missing")
         yield checkpoint
 
 

@@ -1,21 +1,37 @@
-"""`ckptfs verify`."""
+"""`ckptfs verify`: one checkpoint, or all those of a run."""
 
 import argparse
 import dataclasses
+from typing import Any
 
 from ckptfs._api.verify import verify
-from ckptfs._storage.location import located
+from ckptfs._commit.status import State, inspect, inspect_if_allowed
+from ckptfs._commit.steps import step_of
+from ckptfs._inspect.text import counted
+from ckptfs._model.report import Problem, Report
+from ckptfs._storage.folder import Folder
+from ckptfs._storage.location import Location, located
+from ckptfs.cli.members import in_order, step_files
 from ckptfs.cli.output import Exit, say, say_json
+from ckptfs.errors import (
+    CheckpointError,
+    NotACheckpointError,
+    NotFoundError,
+    PermissionDeniedError,
+    UnsupportedError,
+)
+
+_SKIPPED = "skipped"
 
 
 def run(options: argparse.Namespace) -> Exit:
     with located(options.checkpoint) as location:
-        report = verify(
-            location / (options.item or ""),
-            allow_unmarked=options.allow_unmarked,
-            memory_budget=options.memory_budget,
-            progress=True,
-        )
+        try:
+            report = _verify(location, options)
+        except (NotACheckpointError, NotFoundError):
+            if not (members := _members(Folder(location))):
+                raise
+            return _verify_run(members, options)
     if options.json:
         say_json({"ok": report.ok, **dataclasses.asdict(report)})
     else:
@@ -28,3 +44,66 @@ def run(options: argparse.Namespace) -> Exit:
         for line in report.unchecked:
             say(f"not checked: {line}")
     return Exit.OK if report.ok else Exit.FOUND_PROBLEMS
+
+
+def _verify(checkpoint: Location, options: argparse.Namespace) -> Report:
+    return verify(
+        checkpoint / (options.item or ""),
+        allow_unmarked=options.allow_unmarked,
+        memory_budget=options.memory_budget,
+        progress=True,
+    )
+
+
+def _members(root: Folder) -> list[Folder]:
+    if (status := inspect(root)).state is not State.OTHER:
+        return []
+    folders = [root / name[:-1] for name in status.children if name.endswith("/")]
+    found = zip(folders, root.map(_may_be_checkpoint, folders), strict=True)
+    members = [folder for folder, may_be in found if may_be] + step_files(root, status)
+    return sorted(members, key=lambda member: in_order(member.name))
+
+
+def _may_be_checkpoint(folder: Folder) -> bool:
+    """One that is named as a step counts even if too little is left of it to tell."""
+    status = inspect_if_allowed(folder)
+    is_other = status is None or status.state in (State.ABSENT, State.OTHER)
+    return not is_other or step_of(folder.name) is not None
+
+
+def _verify_run(members: list[Folder], options: argparse.Namespace) -> Exit:
+    rows = []
+    for member in members:
+        state, report = _outcome(member, options)
+        rows.append({"name": member.name, "state": state, **dataclasses.asdict(report)})
+        if not options.json:
+            say(f"{member.name}: {state}")
+            for problem in report.problems:
+                say(f"  problem: {problem}")
+            for line in report.unchecked:
+                say(f"  not checked: {line}")
+    checked: list[dict[str, Any]] = [row for row in rows if row["state"] != _SKIPPED]
+    good = sum(row["state"] == "ok" for row in checked)
+    if not checked:
+        raise NotFoundError(f"there is no finished checkpoint in {members[0].parent}")
+    is_ok = good == len(checked)
+    if options.json:
+        say_json({"ok": is_ok, "checkpoints": rows})
+    else:
+        say(f"{good} of {counted(len(checked), 'checkpoint')} ok")
+    return Exit.OK if is_ok else Exit.FOUND_PROBLEMS
+
+
+def _outcome(member: Folder, options: argparse.Namespace) -> tuple[str, Report]:
+    """One bad step must not hide the others."""
+    try:
+        report = _verify(member.location, options)
+    except (CheckpointError, NotFoundError, PermissionDeniedError, UnsupportedError) as error:
+        reason = error.worded(error.hint.command)
+        # A run that is still training saves and expires steps meanwhile.
+        status = inspect_if_allowed(member)
+        is_passing = status and status.state in (State.UNFINISHED, State.ABSENT)
+        if isinstance(error, NotACheckpointError) or (is_passing and not member.is_file()):
+            return _SKIPPED, Report(unchecked=[reason])
+        return "unreadable", Report([Problem(reason)])
+    return "ok" if report.ok else "damaged", report

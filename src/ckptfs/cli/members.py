@@ -1,0 +1,33 @@
+"""The checkpoints directly in a folder, for the commands that take a whole run."""
+
+import contextlib
+import re
+
+from ckptfs._commit.status import State, Status
+from ckptfs._commit.steps import step_of
+from ckptfs._formats.detect import summarize
+from ckptfs._storage.folder import Folder
+from ckptfs.errors import CheckpointError, NotACheckpointError, PermissionDeniedError
+
+_STEP_FILE = re.compile(r"(.*_)?-?[0-9]+(\.[0-9]+)?(e[+-]?[0-9]+)?")
+
+
+def step_files(root: Folder, status: Status) -> list[Folder]:
+    """The files that are named as steps and hold checkpoints, whole or not, as Flax writes them."""
+    files = [root / name for name in status.children if _STEP_FILE.fullmatch(name)]
+    return [file for file, holds in zip(files, root.map(_holds_one, files), strict=True) if holds]
+
+
+def in_order(name: str) -> tuple[bool, int, str]:
+    """Sorts steps by number, and other names after them."""
+    step = step_of(name)
+    return step is None, step or 0, name
+
+
+def _holds_one(file: Folder) -> bool:
+    with contextlib.suppress(CheckpointError, PermissionDeniedError):
+        try:
+            summarize(file, Status(State.ABSENT))
+        except NotACheckpointError:
+            return False
+    return True
