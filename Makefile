@@ -29,7 +29,8 @@ test-servers: setup servers
 	$(WITH_SERVERS) $(RUN) $(PYTEST) -m 'servers and not soak' -r fEs $(ARGS)
 
 test-floors: floors
-	$(FLOORS)/bin/python $(PYTEST) $$($(FLOORS)/bin/python tests/project/floors.py tests) $(ARGS)
+	$(FLOORS)/bin/python $(PYTEST) -k 'not emulator' \
+		$$($(FLOORS)/bin/python tests/project/floors.py tests) $(ARGS)
 
 lint: setup
 	$(RUN) -m ruff check .

@@ -230,7 +230,7 @@ class ConnectionDriver(Driver):
     """For a protocol that is spoken through the filesystem's own client, and so has no cache."""
 
     is_connection = True
-    concurrency = 4
+    concurrency: int | None = 4
 
     def __init__(self, filesystem: Any) -> None:
         super().__init__(filesystem)

@@ -23,10 +23,11 @@ def typed(options: Mapping[str, Any], filesystem_class: type) -> dict[str, Any]:
     }
 
 
-def count(name: str, value: object) -> int:
-    if not re.fullmatch(r"0*[1-9][0-9]*", str(value)):
-        raise InvalidUrlError(f"option {name!r} must be a whole number above zero")
-    return int(str(value))
+def concurrency(value: int | str | None) -> int | None:
+    try:
+        return None if value is None else kit.count(value)
+    except InvalidUrlError as error:
+        raise InvalidUrlError(f"option 'concurrency': {error}") from None
 
 
 def secrets_in(options: Mapping[str, Any]) -> Iterator[object]:

@@ -12,6 +12,8 @@ from dataclasses import dataclass
 
 _TABLE = "/proc/self/mounts"
 _MOST_LINKS = 40
+_FOLDER_SUFFIX = "_$folder$"
+_LONGEST_NAME = 255 - len(_FOLDER_SUFFIX)
 # FUSE filesystems that rename a folder in one step. Any other may be a bucket.
 _POSIX_FUSE = {"ceph", "ceph-fuse", "fuse-overlayfs", "glusterfs", "juicefs", "sshfs"}
 _NETWORKED = {"9p", "beegfs", "ceph", "cifs", "gpfs", "lustre", "nfs", "nfs4", "smb3", "virtiofs"}
@@ -44,6 +46,13 @@ class Mount:
     @property
     def remembers_misses(self) -> bool:
         return self._is_fuse or self.kind in _NETWORKED
+
+    def misreads(self, key: str) -> bool:
+        """s3fs takes Hadoop's suffix for a folder, and finds any name that leaves it no room."""
+        return self.kind == "fuse.s3fs" and any(
+            name.endswith(_FOLDER_SUFFIX) or len(os.fsencode(name)) > _LONGEST_NAME
+            for name in key.split("/")
+        )
 
     @property
     def _is_fuse(self) -> bool:

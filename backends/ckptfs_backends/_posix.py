@@ -19,6 +19,7 @@ _BINARY = getattr(os, "O_BINARY", 0)
 
 CREATING = os.O_WRONLY | os.O_CREAT | os.O_EXCL | _BINARY
 
+_libc: ctypes.CDLL | None
 try:
     _libc = ctypes.CDLL(None, use_errno=True)
 except (OSError, TypeError):  # Windows has no C library by that name.

@@ -56,8 +56,7 @@ class FsspecStorage(Storage):
             raise InvalidArgumentError(f"expected an fsspec filesystem, not {type(filesystem)}")
         if getattr(filesystem, "asynchronous", False):
             raise InvalidArgumentError("the filesystem must be made with asynchronous=False")
-        if concurrency is not None:
-            concurrency = _fsspec_options.count("concurrency", concurrency)
+        concurrency = _fsspec_options.concurrency(concurrency)
         root = os.fspath(root)
         while isinstance(filesystem, DirFileSystem):
             filesystem, root = filesystem.fs, filesystem._join(root)
@@ -76,9 +75,7 @@ class FsspecStorage(Storage):
     def from_url(cls, url: Url) -> Location:
         protocol = url.scheme.removeprefix("fsspec+")
         filesystem_class = _filesystem_class(protocol)
-        concurrency = url.options.get("concurrency")
-        if concurrency is not None:
-            concurrency = _fsspec_options.count("concurrency", concurrency)
+        concurrency = _fsspec_options.concurrency(url.options.get("concurrency"))
         if protocol in _WEB:
             # Escapes stay as they were typed, in the root, since keys are never decoded.
             escaped = re.match(r"(?:.*%[^/]*/?)?", url.path)

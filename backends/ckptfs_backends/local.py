@@ -95,6 +95,8 @@ class LocalStorage(Storage):
             raise InvalidKeyError(f"{key!r} leads out of {self._root}")
         if sys.platform == "win32" and _MISREAD.search(key):
             raise InvalidKeyError(f"{key!r} is not a file name on Windows")
+        if self._mount.misreads(key):
+            raise InvalidKeyError(f"this mount would read {key!r} as another name")
         return os.path.join(self._root, key.replace("/", os.sep)) if key else self._root
 
     def read(self, key: str, offset: int = 0, length: int | None = None) -> Buffer:

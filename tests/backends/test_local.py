@@ -170,6 +170,13 @@ def test_there_is_no_swap_where_a_lock_stays_on_one_machine(mount, tmp_path, kin
     assert storage.read("a") == b"old"
 
 
+@pytest.mark.parametrize("key", ["a_$folder$", "k" * 256 + "/a"])
+def test_a_name_that_s3fs_would_misread_is_refused(mount, tmp_path, key):
+    mount(("s3fs", "bucket", "fuse.s3fs"))
+    with pytest.raises(ckptfs.InvalidKeyError):
+        LocalStorage(tmp_path / "bucket").exists(key)
+
+
 def test_mountpoint_for_s3_loads_but_refuses_to_save(mount, tmp_path):
     ckptfs.save(tmp_path / "bucket/old", version(1))
     mount(("mountpoint-s3", "bucket", "fuse"))

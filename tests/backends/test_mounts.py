@@ -38,9 +38,10 @@ ckptfs.save(f"{root}/alone", tree(3), overwrite=True, timeout=30)
 def mount(request, minio_endpoint, tmp_path):
     """Each call mounts the bucket once more, and gives the same new folder in it."""
 
-    def mount():
+    def mount(*flags):
         point = tmp_path / uuid.uuid4().hex
-        mounting = getattr(file_services, request.param)(point, minio_endpoint, S3_KEY, S3_SECRET)
+        server = (minio_endpoint, S3_KEY, S3_SECRET)
+        mounting = getattr(file_services, request.param)(point, *server, *flags)
         return stack.enter_context(mounting) / folder
 
     folder = uuid.uuid4().hex
@@ -76,9 +77,25 @@ def test_processes_save_together(mount):
 
 
 @pytest.mark.soak
+def test_with_short_caches_every_process_loads_and_deletions_leave_no_file(mount, request):
+    flag = "--dir-cache-time=1s" if "rclone" in request.node.name else "-ostat_cache_expire=1"
+    script = f"""{JOINT}
+import time
+time.sleep(3)
+assert ckptfs.load(f"{{root}}/alone", tree(0))["w"].addressable_data(0)[0] == 3 + 4 * me
+if me == 0:
+    ckptfs.delete(f"{{root}}/run/1")
+"""
+    run_together(2, script, mount(flag), mount(flag))
+    assert not [path for path in (mount() / "run/1").rglob("*") if path.is_file()]
+
+
+@pytest.mark.soak
 class TestConformance(ConformanceSuite):
     listing_objects = 60
 
     @pytest.fixture
-    def storage(self, mount):
+    def storage(self, mount, request):
+        if "s3fs" in request.node.name and "threads.deletes" in request.node.name:
+            request.applymarker(pytest.mark.xfail(reason="s3fs 1.97 can crash", strict=False))
         return mount()

@@ -6,17 +6,20 @@ import tomllib
 
 REPOSITORY = pathlib.Path(__file__).resolve().parents[2]
 
-TOOLS = ["hypothesis", "pytest-asyncio", "pytest-timeout", "pytest-xdist"]
+TOOLS = ["hypothesis", "pytest-asyncio", "pytest-timeout", "pytest-xdist", "tink"]
 # Quick ones that between them use every dependency, and need neither Orbax nor a server.
 TESTS = [
+    "tests/backends/test_azure.py",
     "tests/backends/test_fsspec.py",
     "tests/backends/test_fsspec_http.py",
     "tests/backends/test_gcs.py",
+    "tests/backends/test_gcs_credentials.py",
     "tests/checkpoint/test_round_trip.py",
     "tests/cli/test_looking.py",
     "tests/format/test_codecs.py",
     "tests/interop",
     "tests/project/test_frozen.py",
+    "tests/storage/test_encrypt.py",
     "tests/storage/test_remotes.py",
 ]
 
