@@ -64,7 +64,9 @@ def test_large_arrays_in_pieces_are_read_only_where_wanted(monkeypatch):
 
 def test_a_file_cut_anywhere_is_damaged():
     stored, file = flax.serialization.to_bytes(TREE), FiveMethods() / "checkpoint_1"
-    for content in [stored[:length] for length in range(0, len(stored), 7)] + [stored + b"\0"]:
+    for content in [stored[:length] for length in (1, 2, *range(0, len(stored), 7))] + [
+        stored + b"\0"
+    ]:
         put(file, content)
         with pytest.raises(ckptfs.CorruptCheckpointError, match="checkpoint_1"):
             ckptfs.load(file)

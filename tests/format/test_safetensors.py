@@ -250,6 +250,9 @@ def test_folders_without_a_model_say_what_they_hold(tmp_path):
     write_shards(tmp_path / "unet", model())
     with pytest.raises(ckptfs.NotACheckpointError, match=r"Did you mean .*unet"):
         ckptfs.load(tmp_path)
+    safetensors.numpy.save_file(model(), tmp_path / "adapter_model.safetensors")
+    with pytest.raises(ckptfs.NotACheckpointError, match=r"several models.*pytorch_model"):
+        ckptfs.load(tmp_path)
 
 
 def test_the_cache_of_the_hub(tmp_path):

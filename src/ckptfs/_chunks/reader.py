@@ -9,7 +9,8 @@ import numpy as np
 from fastcrc.crc32 import iscsi as crc32c
 
 from ckptfs._chunks import decoding, flat, lfs
-from ckptfs._chunks.jobs import Job, damage, job_for, plan_jobs, stored_bytes
+from ckptfs._chunks.jobs import Job, damage
+from ckptfs._chunks.jobs import stored_bytes as stored_bytes
 from ckptfs._chunks.stored import Extent
 from ckptfs._chunks.writer import CHUNK_BYTES
 from ckptfs._model.dtypes import bytes_of
@@ -22,11 +23,6 @@ from ckptfs.errors import (
     NotFoundError,
     OutOfRangeError,
 )
-
-__all__ = [
-    "DEFAULT_MEMORY_BUDGET", "ChunkReader", "Job", "check_budget", "job_for", "merge", "plan_jobs",
-    "stored_bytes",
-]  # fmt: skip
 
 DEFAULT_MEMORY_BUDGET = 256 << 20
 

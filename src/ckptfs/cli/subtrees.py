@@ -28,7 +28,7 @@ class Found(NamedTuple):
     def ancestor(self, depth: int) -> Path:
         """Its path, up to `depth` levels below the subtree."""
         kept = self.levels[: self.skipped + depth]
-        return kept if self.levels == self.path else (tree.dotted(kept),)
+        return kept if self.levels == self.path or not kept else (tree.dotted(kept),)
 
 
 def leaves_below(root: PyTree, subtree: str | None, where: object) -> list[Found]:

@@ -41,8 +41,10 @@ _ONE_BYTE = ("number", 0)
 
 def begins_as_flax(first: bytes) -> bool:
     """Tells whether a file begins as a dict with string keys, an array, or a list of those does."""
+    if len(first) < 4 and first and _family(first[0]) == "map":
+        return True  # An empty dict, or all that is left of another.
     if len(first) < 2:
-        return first == b"\x80"
+        return False
     family, width = _family(first[0]), _SIZED[first[0]][1] if first[0] in _SIZED else 0
     (following,) = first[1 + width : 2 + width] or b"\0"
     if family == "ext":
@@ -84,7 +86,8 @@ class _Scanner:
         if family == "ext" and self._take(1)[0] == aggregate.ARRAY:
             return self._array(self.position + length, path)
         value = self._rest_of(start, length)
-        if aggregate.placeholder_name(value) is not None:
+        # Only Orbax writes tuples, and they may hold its placeholders.
+        if isinstance(value, tuple) or aggregate.placeholder_name(value) is not None:
             raise self._only_an_index()
         return value
 
@@ -168,6 +171,5 @@ class _Scanner:
 
     def _only_an_index(self) -> NotACheckpointError:
         return NotACheckpointError(
-            f"{self._file} only points to arrays that are stored beside it. "
-            f"Did you mean {self._file.parent}?"
+            f"{self._file} is only one file of a checkpoint. Did you mean {self._file.parent}?"
         )

@@ -11,7 +11,8 @@ from typing import Any
 import numpy as np
 
 from ckptfs._chunks.decoding import Destination
-from ckptfs._chunks.reader import ChunkReader, plan_jobs
+from ckptfs._chunks.jobs import plan_jobs
+from ckptfs._chunks.reader import ChunkReader
 from ckptfs._chunks.stored import Extent, StoredTree
 from ckptfs._commit import names
 from ckptfs._formats.orbax import aggregate, t5x

@@ -96,7 +96,8 @@ class _Source(base.Source):
             items = sorted({*map(base.expect_item_name, listed), *handlers.subfolders(children)})
         own = recorded if fields else _recorded_above(folder, children)
         self._children: dict[Item, Collection[str]] = {None: children}
-        handler = Handler.OTHER if listed else handlers.handler_of(own, children)
+        is_step = listed or "default/" in children
+        handler = Handler.OTHER if is_step else handlers.handler_of(own, children)
         self._handlers: dict[Item, Handler] = {None: handler}
         self._missing: list[str] = []
         self.kinds = {None: _kind(folder, children, handler)}

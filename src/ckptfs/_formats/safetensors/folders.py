@@ -19,6 +19,11 @@ JOURNAL = ".ckptfs-export"
 
 _INDEX = re.compile(r".*\.safetensors\.index(\.[^.]+)?\.json", re.DOTALL)
 _SHARD = re.compile(r".*-[0-9]+-of-[0-9]+(\.[^.]+)?\.safetensors", re.DOTALL)
+_OTHER_FORMATS = {
+    name + index
+    for name in ("pytorch_model.bin", "tf_model.h5", "flax_model.msgpack")
+    for index in ("", ".index.json")
+}
 _MOST_NAMED = 10
 
 
@@ -47,7 +52,10 @@ def candidates(folder: Folder, children: Collection[str]) -> list[str]:
             f"{folder} has shards, such as {shards[0]!r}, but no {INDEX} to list them. A download "
             "or a save is under way there, or was cut short"
         )
-    return [name for name in found if not is_shard(name)]
+    choices = [name for name in found if not is_shard(name)]
+    if choices and (rivals := sorted(_OTHER_FORMATS.intersection(children))):
+        raise ambiguous(folder, choices + rivals)  # Such as an adapter beside its model.
+    return choices
 
 
 def ambiguous(folder: Folder, choices: list[str]) -> NotACheckpointError:

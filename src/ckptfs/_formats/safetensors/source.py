@@ -27,7 +27,8 @@ class SafetensorsFormat(base.Format):
             is_named = folder.name.endswith(folders.SUFFIX) or folders.is_index(folder.name)
             if is_named or _begins_as_safetensors(first):
                 source = _Source(folder, folder.parent, folder.name)
-        elif status.state is State.ABSENT and not folder.capabilities.listable:
+        # A web server may also answer for a folder, with a page.
+        if not source and status.state is State.ABSENT and not folder.capabilities.listable:
             usual = (folders.SINGLE, folders.INDEX)
             source = _open_folder(folder, [name for name in usual if folder.exists(name)])
         return base.Selection(source) if source else None
