@@ -8,6 +8,7 @@ import contextlib
 import functools
 import json
 import math
+import unittest.mock
 import warnings
 from collections.abc import Callable
 from typing import NamedTuple
@@ -15,9 +16,11 @@ from typing import NamedTuple
 import tests.support.environment  # noqa: F401
 
 # isort: split
+import flax.serialization
 import msgpack
 import numpy as np
 import zstandard
+from ml_dtypes import float4_e2m1fn, float6_e2m3fn
 
 import ckptfs
 from ckptfs._formats.orbax.ocdbt.reader import read_index
@@ -42,8 +45,8 @@ def _refusable():
     return contextlib.suppress(ckptfs.CkptfsError)
 
 
-def read_everything(checkpoint_files):
-    where = place(checkpoint_files)
+def read_everything(checkpoint_files, file=""):
+    where = place(checkpoint_files) / file
     with _refusable(), warnings.catch_warnings(action="ignore"):
         checkpoint = ckptfs.open(where)
         repr((checkpoint.metadata, checkpoint.items))
@@ -218,6 +221,65 @@ def _msgpack_seeds():
     return list(map(msgpack.packb, trees))
 
 
+def t5x_spec(data):
+    """JSON, which mutates more usefully than msgpack."""
+    with contextlib.suppress(ValueError, OverflowError, RecursionError):
+        data = msgpack.packb({"w": json.loads(data)})
+    return read_everything({"checkpoint": data, "w/0": bytes(8)})
+
+
+_SPEC = {
+    "driver": "zarr",
+    "dtype": "float32",
+    "kvstore": {"driver": "gfile", "path": "w/"},
+    "metadata": {"shape": [2], "chunks": [2], "compressor": None},
+}
+
+
+def flax_file(data):
+    return read_everything({"checkpoint_1": data}, "checkpoint_1")
+
+
+def _flax_seeds():
+    array, scalar = np.ones((2, 2), np.int16), np.float32(1)
+    with unittest.mock.patch.object(flax.serialization, "MAX_CHUNK_SIZE", 6):
+        in_pieces = flax.serialization.to_bytes({"pieces": array})
+    return [flax.serialization.to_bytes([array, scalar, 1j, None, b"x", "y", 0.5]), in_pieces]
+
+
+def safetensors_header(data):
+    """A line of header, then the values."""
+    header, _, values = data.partition(b"\n")
+    stored = len(header).to_bytes(8, "little") + header + values
+    return read_everything({"model.safetensors": stored})
+
+
+def safetensors_file(data):
+    return read_everything({"model.safetensors": data})
+
+
+def safetensors_index(data):
+    return read_everything({**_exported(16), _INDEX: data})
+
+
+_INDEX = "model.safetensors.index.json"
+
+
+@functools.cache
+def _exported(max_shard_bytes):
+    where = Serial("rename") / "model"
+    tree = {"w": np.ones((2, 2), np.float32), "none": np.ones((0, 3)), "flag": np.array(True)}
+    packed = [np.ones((4, 3), dtype) for dtype in (float4_e2m1fn, float6_e2m3fn)]
+    ckptfs.export(where, [tree, packed], max_shard_bytes=max_shard_bytes)
+    return files(where)
+
+
+def _safetensors_seeds():
+    stored = _exported(1000)["model.safetensors"]
+    end = 8 + int.from_bytes(stored[:8], "little")
+    return [stored[8:end] + b"\n" + stored[end:]]
+
+
 @functools.cache
 def _our_tree():
     where = Serial("rename") / "tree"
@@ -295,6 +357,11 @@ TARGETS = {
         ),
         (sharding_metadata, lambda: [to_json(_NAMED), to_json(_SINGLE)]),
         (msgpack_tree, _msgpack_seeds),
+        (t5x_spec, lambda: [to_json(_SPEC)]),
+        (flax_file, _flax_seeds),
+        (safetensors_header, _safetensors_seeds),
+        (safetensors_file, lambda: [_exported(1000)["model.safetensors"]]),
+        (safetensors_index, lambda: [_exported(16)[_INDEX]]),
         (marker, lambda: [_our_step()[forging.MARKER]]),
         (record_header, lambda: _record_seeds(1)),
         (record_body, lambda: _record_seeds(2)),
