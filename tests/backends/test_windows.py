@@ -32,10 +32,11 @@ for module, names in {
         vars(module).pop(name, None)
 sys.modules.update(dict.fromkeys(["fcntl", "resource", "pwd", "grp", "termios"]))
 
-def refuse_libc(name, *arguments, real=ctypes.CDLL, **options):
-    if name is None:
-        raise TypeError("argument of type 'NoneType' is not iterable")
-    return real(name, *arguments, **options)
+class NoLibc(ctypes.CDLL):
+    def __init__(self, name, *arguments, **options):
+        if name is None:
+            raise TypeError("argument of type 'NoneType' is not iterable")
+        super().__init__(name, *arguments, **options)
 
 def refuse_directories(path, flags, *arguments, real=os.open, **options):
     if os.path.isdir(path):
@@ -43,7 +44,7 @@ def refuse_directories(path, flags, *arguments, real=os.open, **options):
     return real(path, flags, *arguments, **options)
 
 import shutil
-ctypes.CDLL, os.open, shutil._use_fd_functions = refuse_libc, refuse_directories, False
+ctypes.CDLL, os.open, shutil._use_fd_functions = NoLibc, refuse_directories, False
 if hasattr(shutil, "_rmtree_impl"):
     shutil._rmtree_impl = shutil._rmtree_unsafe
 
