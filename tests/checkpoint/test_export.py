@@ -234,8 +234,7 @@ def test_a_crash_at_any_call_leaves_no_mix_and_a_rerun_tidies_up(old, new, has_c
             assert_same(ours, theirs)
             outcomes.add(number)
         except (ckptfs.CheckpointError, ckptfs.NotFoundError):
-            is_switching = {INDEX, "model.safetensors"} <= stored.keys()
-            assert is_switching or (not has_gate and (has_config or not old))
+            assert not has_gate and (has_config or not old)
         if old or not has_gate:
             export(storage, 2, new)
             assert len(files(storage / "a")) == {ONE: 1, TWO: 3, THREE: 4}[new] + has_config

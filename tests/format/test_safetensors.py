@@ -10,6 +10,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 import safetensors.numpy
+import zarr
 
 import ckptfs
 from ckptfs._chunks import flat
@@ -301,6 +302,13 @@ def test_a_change_of_one_value_shows_in_the_time(tmp_path, on_disk):
     put(file, safetensors.numpy.save({"w": np.eye(999)[3]}))
     with pytest.raises(ckptfs.IncompleteCheckpointError):
         stored[3]
+
+
+def test_zarr_and_tensorstore_views(tmp_path):
+    safetensors.numpy.save_file(model(), tmp_path / "model.safetensors")
+    opened, expected = ckptfs.open(tmp_path), model()["h.0.w"]
+    assert_same(zarr.open_group(opened.zarr_store(), mode="r")["h.0.w"][:], expected)
+    assert_same(opened.tree["h.0.w"].tensorstore()[2:].read().result(), expected[2:])
 
 
 def test_without_a_target_values_are_numpy_and_with_one_jax(tmp_path):

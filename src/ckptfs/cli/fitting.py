@@ -28,7 +28,7 @@ def shortened(text: str, width: int | None) -> str:
     if width is None or width_of(text) <= width:
         return text
     for kept in range(min(len(text), width - 3), 0, -1):
-        short = f"{text[: kept // 2]}...{text[kept // 2 - kept :]}"
+        short = f"{text[: kept // 3]}...{text[kept // 3 - kept :]}"
         if width_of(short) <= width:
             return short
     return "." * width
@@ -45,7 +45,7 @@ def fit_columns(widths: Mapping[str, int], width: int, spare: Sequence[str]) -> 
 
     for column in spare:
         narrow(column, _NARROWEST)
-    narrow(first, min(_COMFORTABLE, width // 3))
+    narrow(first, min(_COMFORTABLE, width // 2))
     if sum(fitted.values()) + GAP * (len(fitted) - 1) <= width:
         return fitted
     if dropped := next((column for column in spare if column in widths), None):

@@ -66,7 +66,13 @@ def _rows(root: Folder) -> list[_Row]:
 
 
 def _row_of_file(file: Folder) -> _Row:
-    return _Row(file.name, step_of(file.name), State.COMMITTED.value, file.parent.size(file.name))
+    row = _Row(file.name, step_of(file.name), State.COMMITTED.value)
+    try:
+        row.bytes = summarize(file, Status(State.ABSENT)).size()
+    except (CheckpointError, NotFoundError, PermissionDeniedError) as error:
+        is_denied = isinstance(error, PermissionDeniedError)
+        row.state, row.error = "denied" if is_denied else State.DAMAGED.value, str(error)
+    return row
 
 
 def _row_if_checkpoint(folder: Folder) -> _Row | None:

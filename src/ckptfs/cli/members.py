@@ -7,7 +7,7 @@ from ckptfs._commit.status import State, Status
 from ckptfs._commit.steps import step_of
 from ckptfs._formats.detect import summarize
 from ckptfs._storage.folder import Folder
-from ckptfs.errors import CheckpointError, NotACheckpointError, PermissionDeniedError
+from ckptfs.errors import CheckpointError, NotACheckpointError, NotFoundError, PermissionDeniedError
 
 _STEP_FILE = re.compile(r"(.*_)?-?[0-9]+(\.[0-9]+)?(e[+-]?[0-9]+)?")
 
@@ -28,6 +28,6 @@ def _holds_one(file: Folder) -> bool:
     with contextlib.suppress(CheckpointError, PermissionDeniedError):
         try:
             summarize(file, Status(State.ABSENT))
-        except NotACheckpointError:
+        except (NotACheckpointError, NotFoundError):
             return False
     return True

@@ -93,7 +93,9 @@ def _describe(path: Path, leaf: object) -> dict[str, Any]:
 
 def _say_report(report: dict[str, Any]) -> None:
     right = {"SIZE", *map(str.upper, _FIGURES)}
-    say_table(_HEADER, map(_cells, report["leaves"]), right, _SPARE)
+    has_stats = any("stats" in leaf for leaf in report["leaves"])
+    spare = (*_SPARE, "SHAPE", "TYPE") if has_stats else _SPARE
+    say_table(_HEADER, map(_cells, report["leaves"]), right, spare)
     lines = ["", *[f"items: {', '.join(report['items'])}"] * bool(report["items"])]
     lines += (f"{n}: {report[n]!r}" for n in ("metadata", "metrics") if report[n] is not None)
     for line in (*lines, totals(report["arrays"], report["parameters"], report["bytes"])):

@@ -42,7 +42,8 @@ def is_relevant(name: str) -> bool:
 def candidates(folder: Folder, children: Collection[str]) -> list[str]:
     """The files and indexes that may be the model. The names that transformers uses come first."""
     if usual := [name for name in (SINGLE, INDEX) if name in children]:
-        return usual
+        # An export between one file and shards holds both, whole. transformers takes the file.
+        return usual[:1] if JOURNAL in children else usual
     found = sorted(filter(is_relevant, children))
     if JOURNAL in found:
         raise IncompleteCheckpointError(f"an export to {folder} is under way, or was cut short")
