@@ -1,6 +1,5 @@
 """Dividing tensors among files, and the bytes of one such file."""
 
-import itertools
 import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
@@ -49,8 +48,12 @@ class Shard:
         def buffers() -> Iterator[Buffer]:
             values = stream_values(self.tensors, memory_budget)
             # Reading ahead of the first part shows the storage's gate that this write also reads.
-            ahead = list(itertools.islice(values, 1))
-            for buffer in itertools.chain([self.header], map(ahead.pop, [0] * len(ahead)), values):
+            first = next(values, memoryview(b""))
+            yield self.header
+            yield first
+            advance(len(self.header) + len(first))
+            del first  # It holds a whole block.
+            for buffer in values:
                 yield buffer
                 advance(len(buffer))
 
