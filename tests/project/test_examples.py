@@ -1,8 +1,11 @@
+import json
 import subprocess
 import sys
 
 import huggingface_hub
+import numpy as np
 import pytest
+from safetensors import safe_open
 
 from tests.support.processes import REPOSITORY
 
@@ -29,9 +32,23 @@ def test_kill_and_resume():
     assert "bit-identical" in output
 
 
-def test_distilgpt2(gcs_url):
+@pytest.fixture
+def distilgpt2():
     try:
-        huggingface_hub.hf_hub_download("distilbert/distilgpt2", "model.safetensors")
+        return huggingface_hub.hf_hub_download("distilbert/distilgpt2", "model.safetensors")
     except OSError as error:
         pytest.skip(f"the model cannot be downloaded: {error}")
+
+
+def test_distilgpt2(distilgpt2, gcs_url):
     assert run_example("distilgpt2.py", gcs_url).count("82 arrays came back bit for bit") == 4
+
+
+def test_gpt2_in_nnx(distilgpt2, tmp_path):
+    # transformers predicts the same token from these weights.
+    assert "On 4 devices, the likeliest next token is TOKEN" in run_example("gpt2_in_nnx.py", tmp_path)
+    with safe_open(distilgpt2, "np") as old, safe_open(tmp_path / "model.safetensors", "np") as new:
+        names = {name for name in old.keys() if not name.endswith(".attn.bias")}  # noqa: SIM118
+        assert set(new.keys()) == names
+        assert all(np.array_equal(old.get_tensor(name), new.get_tensor(name)) for name in names)
+    assert json.loads((tmp_path / "config.json").read_text())["model_type"] == "gpt2"

@@ -6,7 +6,7 @@ from typing import TypeAlias
 
 import numpy as np
 
-from ckptfs._chunks.reader import stored_bytes
+from ckptfs._chunks.jobs import stored_bytes
 from ckptfs._model import grid
 from ckptfs._model.dtypes import Array
 from ckptfs._model.grid import Region, Shape
