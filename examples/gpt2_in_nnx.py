@@ -24,8 +24,8 @@ PROMPT = [464, 412, 733, 417, 8765, 318, 287, 262, 1748, 286]  # The Eiffel Towe
 BLOCK = {
     ("ln_1", "scale"): ("ln_1.weight", ()),
     ("ln_1", "bias"): ("ln_1.bias", ()),
-    ("qkv", "kernel"): ("attn.c_attn.weight", (None, None, None, "model")),
-    ("qkv", "bias"): ("attn.c_attn.bias", (None, None, "model")),
+    ("qkv", "kernel"): ("attn.c_attn.weight", (None, None, "model")),
+    ("qkv", "bias"): ("attn.c_attn.bias", (None, "model")),
     ("out", "kernel"): ("attn.c_proj.weight", ("model",)),
     ("out", "bias"): ("attn.c_proj.bias", ()),
     ("ln_2", "scale"): ("ln_2.weight", ()),
@@ -123,7 +123,7 @@ def main(folder: str) -> None:
     logits = jax.jit(Gpt2.__call__)(model, jnp.array(PROMPT))
     print(f"On {mesh.size} devices, the likeliest next token is {logits[-1].argmax()}")
 
-    exported = give_back(model, config, tensors)
+    exported = jax.jit(lambda model: give_back(model, config, tensors))(model)
     ckptfs.export(folder, exported, files={"config.json": config_file})
     print(f"Exported {len(exported)} tensors to {folder}")
 

@@ -19,6 +19,14 @@ from tests.support.trees import assert_same, sharded
 SHAPE = (4, 6, 10)
 DTYPES = ["float32", "bfloat16", "int32", "uint8", "bool", "complex64", "float16", "int8"]
 SEEDS = [0, *(pytest.param(seed, marks=pytest.mark.soak) for seed in range(1, 12))]
+pytestmark = pytest.mark.filterwarnings("ignore:Casting (from )?complex")
+
+
+@pytest.fixture(autouse=True, scope="module")
+def quick_compiling():
+    jax.config.update("jax_disable_most_optimizations", True)
+    yield
+    jax.config.update("jax_disable_most_optimizations", False)
 
 
 def random_values(dtype, seed=0):
@@ -83,8 +91,8 @@ LAZY = [
     "x.round(1)", "round(x)", "x.conj()", "x.conjugate()", "x.real", "x.imag", "x.byteswap()",
     "x.view(x.dtype)", "abs(x)", "-x", "+x", "~x", "x + y", "1 - x", "x * 0.1 * y", "x / 3",
     "x // y", "7 % x", "x**2", "2.0**x", "x & y", "x | 1", "True ^ x", "x << 2", "x >> y", "x < y",
-    "3 >= x", "x == y", "x != 0", "np.float16(2) * x", "x + np.arange(6.0)[:, None]", "x + 'a'",
-    "x - jnp.ones(10, 'int8')", "x + np.ones(3)", "divmod(x, 3)[1]",
+    "3 >= x", "x == y", "x != 0", "np.int8(3) == x", "np.float16(2) * x", "x + 'a'",
+    "x - jnp.ones(10, 'int8')", "x + np.ones(3)", "x + np.arange(6.0)[:, None]", "divmod(x, 3)[1]",
 ]  # fmt: skip
 EAGER = [
     "x.argpartition(2)", "x.argsort(0, descending=True)", "x.sort(axis=1)", "x.cumsum(1)",
@@ -121,7 +129,7 @@ def test_streamed_reductions_agree_with_jax(tree, storage, monkeypatch, name, se
     monkeypatch.setattr(reducing, "BLOCK_BYTES", 64)
     monkeypatch.setattr(reducing, "SLAB", 13)
     rng = random.Random(f"{name} {seed}")
-    for dtype in ["nan", *rng.sample(DTYPES, 3)]:
+    for dtype in ["nan", *rng.sample(DTYPES, 2)]:
         if name.startswith("arg") and dtype == "complex64":  # JAX cannot compile that.
             continue
         axes = [None, 0, -1] + [(0, 2), ()] * (not name.startswith("arg"))

@@ -46,7 +46,9 @@ def test_distilgpt2(distilgpt2, gcs_url):
 
 def test_gpt2_in_nnx(distilgpt2, tmp_path):
     # transformers predicts the same token from these weights.
-    assert "On 4 devices, the likeliest next token is TOKEN" in run_example("gpt2_in_nnx.py", tmp_path)
+    assert "On 4 devices, the likeliest next token is 3576" in run_example(
+        "gpt2_in_nnx.py", tmp_path
+    )
     with safe_open(distilgpt2, "np") as old, safe_open(tmp_path / "model.safetensors", "np") as new:
         names = {name for name in old.keys() if not name.endswith(".attn.bias")}  # noqa: SIM118
         assert set(new.keys()) == names

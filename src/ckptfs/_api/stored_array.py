@@ -21,7 +21,7 @@ from ckptfs._reading.fill import AsJax, Wanted, fill
 from ckptfs._reading.operands import converted
 from ckptfs._reading.read import read_regions, read_whole
 from ckptfs._reading.rearranging import indexed
-from ckptfs._reading.ref import ArrayRef, StoredRef
+from ckptfs._reading.ref import ArrayRef, Lazy, StoredRef
 from ckptfs.errors import InvalidArgumentError
 
 if TYPE_CHECKING:
@@ -30,6 +30,7 @@ if TYPE_CHECKING:
 
     from ckptfs._runtime.shardings import ShardingMetadata
 
+_COMPARED_LAZILY = (Lazy, int, float, complex, np.generic)
 _ONLY_DESCRIBING = (np.shape, np.ndim, np.size, np.result_type, np.iscomplexobj, np.isrealobj)
 
 
@@ -138,7 +139,7 @@ class StoredArray(ArrayMethods):
         return self._compare(operator.ne, other, self is not other)
 
     def _compare(self, function: Callable[..., Any], other: object, by_identity: bool) -> Any:
-        if not isinstance(other, StoredArray | int | float | complex):
+        if isinstance(other, str | bytes) or not isinstance(other, _COMPARED_LAZILY):
             return NotImplemented  # An array in memory compares itself with the values.
         if isinstance(other, StoredArray):
             lengths = zip(self.shape[::-1], other.shape[::-1], strict=False)

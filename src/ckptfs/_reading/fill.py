@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import warnings
 from collections.abc import Iterator, Sequence
@@ -14,7 +15,7 @@ from ckptfs._model.grid import Region
 from ckptfs._model.tree import ArrayLeaf, ArrayType, Path, PyTree, describe
 from ckptfs._progress import Progress, reporting
 from ckptfs._reading.read import read_regions
-from ckptfs._reading.ref import ArrayRef, Constant
+from ckptfs._reading.ref import ArrayRef, Constant, StoredRef
 
 if TYPE_CHECKING:
     from ckptfs._runtime.placing import Placement
@@ -58,7 +59,7 @@ def fill(wanted: Sequence[Wanted], budget: int, progress: Progress = None) -> li
     budget = budget // 2 if is_staged else budget
     total = sum(order.nbytes for order in orders) if progress else 0
     arrays: dict[Wanted, PyTree] = {}
-    with reporting(progress, total, "Loading") as advance:
+    with reporting(progress, total, "Loading") as advance, _transfers(orders):
         for batch in _batches(orders, budget) if is_staged else [orders]:
             regions = [(order.wanted.ref, region) for order in batch for region in order.regions]
             values = iter(read_regions(regions, budget, advance))
@@ -67,11 +68,19 @@ def fill(wanted: Sequence[Wanted], budget: int, progress: Progress = None) -> li
     return [arrays[each] for each in wanted]
 
 
+def _transfers(orders: list[_Order]) -> contextlib.AbstractContextManager[None]:
+    if not any(order.placement for order in orders):
+        return contextlib.nullcontext()
+    from ckptfs._runtime.internals import explicit_transfers
+
+    return explicit_transfers()
+
+
 def _finish(order: _Order, values: Iterator[PyTree]) -> PyTree:
     wanted, regions, placement = order
     if not (placement and wanted.jax):
         return next(values)
-    if (resident := _on_devices(wanted.ref)) is not None:
+    if not regions and (resident := _on_devices(wanted.ref)) is not None:
         return placement.move(resident, wanted.jax.key_impl, wanted.path)
     return placement.place([next(values) for _ in regions], wanted.jax.key_impl, wanted.path)
 
@@ -95,7 +104,8 @@ def _orders(wanted: Sequence[Wanted]) -> list[_Order]:
         if placement is None:
             regions = [ref.metadata.region]
         else:
-            regions = placement.regions if _on_devices(ref) is None else []
+            is_read = type(ref) is StoredRef or _on_devices(ref) is None
+            regions = placement.regions if is_read else []
         orders.append(_Order(each, regions, placement))
     _warn(
         placer.without_devices,

@@ -181,8 +181,8 @@ class _Matcher:
         self.problems: list[str] = []
 
     def as_saved(self, node: Node) -> object:
-        if isinstance(node, ArrayLeaf | Lazy):
-            ref = ref_of(node) if isinstance(node, Lazy) else self._ref_for(node)
+        if type(node) is ArrayLeaf or isinstance(node, Lazy):
+            ref = self._ref_for(node) if type(node) is ArrayLeaf else ref_of(node)
             return self._add(ref, _as_described(ref), ref.leaf.path)
         if (parts := take_apart(node)) is None:
             return node
@@ -310,7 +310,7 @@ class _Matcher:
                 loaded = _Loaded(lambda values: values[()])
             elif jax and jax.key_impl and not isinstance(target, Lazy):
                 shape = shape[:-1]
-            if jax and not self._allows.as_numpy and is_jax_ref(target):
+            if jax and is_jax_ref(target) and not self._allows.as_numpy:
                 loaded = _AS_A_REF
         if shape != wanted_shape:
             return self._differs(path, f"stored with shape {shape}, wanted with {wanted_shape}")

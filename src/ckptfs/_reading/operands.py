@@ -31,7 +31,10 @@ def as_ref(value: Any, path: Path = (), *, snapshot: bool = True) -> ArrayRef:
     if is_array(value) and not isinstance(value, np.ndarray | np.generic):
         from ckptfs._runtime import devices
 
-        values, key_impl = devices.unwrap(value)
+        try:
+            values, key_impl = devices.unwrap(value)
+        except TypeError as error:
+            raise InvalidArgumentError(f"{_called(path)} is {error}") from None
         traits = {"is_jax": True, "key_impl": key_impl, "weak_type": values.weak_type}
         if not snapshot:
             sharding = devices.serialize_sharding(value.sharding)
@@ -39,9 +42,12 @@ def as_ref(value: Any, path: Path = (), *, snapshot: bool = True) -> ArrayRef:
         value = devices.to_host(values)
     array = np.asarray(value)
     if (dtype := dtypes.storable(array.dtype)) is None:
-        what = f"leaf {describe(path)}" if path else f"a {type(value).__name__}"
-        raise InvalidArgumentError(f"{what} of dtype {array.dtype} is no array of numbers")
+        raise InvalidArgumentError(f"{_called(path)} is no array of numbers, but of {array.dtype}")
     return Constant(array.astype(dtype, copy=snapshot), path, **traits)
+
+
+def _called(path: Path) -> str:
+    return f"leaf {describe(path)}" if path else "an operand"
 
 
 def as_operands(values: Sequence[Any]) -> tuple[list[ArrayRef], bool]:

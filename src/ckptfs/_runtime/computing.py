@@ -67,16 +67,16 @@ def aside() -> Iterator[Any]:
 def put(values: Array, is_weak: bool = False, device: Any = None) -> jax.Array:
     """An uncommitted array of just this dtype."""
     device = device or default_device()
-    with width(is_wide([values.dtype])):
-        return internals.assemble(
+    with width(is_wide([values.dtype])), internals.explicit_transfers():
+        assemble = internals.assembler(
             values.shape,
             values.dtype,
             on_device(device),
-            [values],
             [device],
             committed=False,
             weak_type=is_weak,
         )
+        return assemble([values])
 
 
 def handed_over(result: Any) -> Any:

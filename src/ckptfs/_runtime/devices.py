@@ -82,8 +82,7 @@ def shard_values(array: jax.Array, shards: list[Shard]) -> Sequence[Array | jax.
         pieces = [by_device[shard.device] for shard in shards]
     if shares_host_memory(sharding, array.dtype):
         # Holding the view keeps the memory alive and unchanged, even through donation.
-        with _reading_devices():
-            return list(map(np.asarray, pieces))
+        return list(map(np.asarray, pieces))
     if sharding.memory_kind in ("pinned_host", "unpinned_host"):
         return [to_host(_new_handle(piece)) for piece in pieces]  # Devices cannot slice these.
     return pieces

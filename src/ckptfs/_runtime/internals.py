@@ -1,7 +1,8 @@
 """Every use of a private part of JAX."""
 
+import contextlib
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -17,27 +18,26 @@ def coordination_client() -> Any:
     return distributed.global_state.client
 
 
-def assemble(
+def explicit_transfers() -> contextlib.AbstractContextManager[None]:
+    """Makes a transfer guard treat copies to devices as it does those of `jax.device_put`."""
+    return config.explicit_device_put_scope()
+
+
+def assembler(
     shape: Shape,
     dtype: DType,
-    sharding: jax.sharding.Sharding,
-    shards: Sequence[Array],
+    sharding: Any,
     devices: Sequence[Any],
     *,
     committed: bool,
     weak_type: bool,
-) -> jax.Array:
-    """Makes a `jax.Array` from one host array for each device.
+) -> Callable[[Sequence[Array]], jax.Array]:
+    """What makes a `jax.Array` from one host array for each device, inside `explicit_transfers`.
 
     The public ways cost two to five times as much for each leaf, and none of them can make an
-    array that is uncommitted or weakly typed. To a transfer guard this is explicit, as they are.
+    array that is uncommitted or weakly typed.
     """
-    kind = _abstract_value(shape, dtype, sharding, weak_type)
-    with config.explicit_device_put_scope():
-        array: jax.Array = pxla.batched_device_put(kind, sharding, shards, devices, committed)
-    return array
-
-
-@functools.lru_cache(maxsize=1024)
-def _abstract_value(shape: Shape, dtype: DType, sharding: Any, weak_type: bool) -> Any:
-    return core.update_aval_with_sharding(core.ShapedArray(shape, dtype, weak_type), sharding)
+    kind = core.update_aval_with_sharding(core.ShapedArray(shape, dtype, weak_type), sharding)
+    return functools.partial(
+        pxla.batched_device_put, kind, sharding, devices=devices, committed=committed
+    )

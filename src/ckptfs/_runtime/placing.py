@@ -1,6 +1,7 @@
 """Deciding where a loaded array goes, and putting it there."""
 
 import functools
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, cast
 
@@ -19,29 +20,18 @@ from ckptfs.errors import CorruptCheckpointError, TreeMismatchError
 @dataclass(frozen=True)
 class Placement:
     sharding: Sharding
-    shape: Shape
     dtype: DType
     regions: list[Region]
     """The distinct shards that this process needs."""
-    devices: list[Any]
     region_of_device: list[int]
-    committed: bool
-    weak_type: bool
+    assemble: Callable[[Sequence[Array]], jax.Array]
     memory_format: Any
     """JAX's `Format`, if the target asks for an order of axes in memory."""
     is_adopted: bool
     """Whether the host buffers become the array's own memory."""
 
     def place(self, shards: list[Array], key_impl: str | None, path: Path) -> jax.Array:
-        array: Any = internals.assemble(
-            self.shape,
-            self.dtype,
-            self.sharding,
-            [shards[number] for number in self.region_of_device],
-            self.devices,
-            committed=self.committed,
-            weak_type=self.weak_type,
-        )
+        array = self.assemble([shards[number] for number in self.region_of_device])
         return self._finish(array, key_impl, path)
 
     def move(self, array: jax.Array, key_impl: str | None, path: Path) -> jax.Array:
@@ -52,13 +42,16 @@ class Placement:
             array if is_there else jax.device_put(array, self.sharding), key_impl, path
         )
 
-    def _finish(self, array: Any, key_impl: str | None, path: Path) -> jax.Array:
-        if self.memory_format is not None and self.memory_format.layout != array.format.layout:
+    def _finish(self, array: jax.Array, key_impl: str | None, path: Path) -> jax.Array:
+        if (
+            self.memory_format is not None
+            and self.memory_format.layout != cast(Any, array).format.layout
+        ):
             array = jax.device_put(array, self.memory_format)
         if not self.is_adopted:
             array.block_until_ready()  # Only then is the host buffer free.
         if key_impl is None:
-            return cast(jax.Array, array)
+            return array
         try:
             return cast(jax.Array, jax.random.wrap_key_data(array, impl=key_impl))
         except (TypeError, ValueError) as error:
@@ -76,12 +69,16 @@ class Placer:
         self._where = where
         self._default = on_device(default_device())
         self._placements: dict[tuple[Any, ...], Placement | None] = {}
+        self._as_saved: dict[tuple[ArrayType, DType], Placement] = {}
         self._saved: dict[ArrayType, Sharding | None] = {}
 
     def choose(
         self, path: Path, shape: Shape, dtype: DType, kind: ArrayType, like: object
     ) -> Placement | None:
         """Returns None for a leaf that JAX would narrow, which therefore stays numpy."""
+        if like is None and (known := self._as_saved.get((kind, dtype))):
+            return known
+        noted = len(self.without_devices)
         sharding, memory_format = _wanted_sharding(like)
         committed = getattr(like, "committed", True)
         if sharding is None:
@@ -103,6 +100,8 @@ class Placer:
                 ) from error
         if (placement := self._placements[request]) is None:
             self.too_wide.append(path)
+        elif like is None and noted == len(self.without_devices):
+            self._as_saved[kind, dtype] = placement
         return placement
 
     def _saved_sharding(self, kind: ArrayType) -> Sharding | None:
@@ -158,18 +157,10 @@ def _placement(
         numbers.setdefault(grid.region_of(i, shape), len(numbers)) for i in indices.values()
     ]
     is_adopted = devices.shares_host_memory(sharding, dtype)
-    return Placement(
-        sharding,
-        shape,
-        dtype,
-        list(numbers),
-        list(indices),
-        of_device,
-        committed,
-        weak_type,
-        memory_format,
-        is_adopted,
+    assemble = internals.assembler(
+        shape, dtype, sharding, list(indices), committed=committed, weak_type=weak_type
     )
+    return Placement(sharding, dtype, list(numbers), of_device, assemble, memory_format, is_adopted)
 
 
 def rebuild_sharding(kind: ArrayType) -> Sharding | None:

@@ -78,8 +78,9 @@ def plain_key(key: Any) -> Hashable:
 
 def stored_key(key: Any) -> Hashable:
     """A `plain_key`, or an enum's member that equals one, by whose text Orbax names the leaf."""
-    plain = plain_key(key)
-    return key if isinstance(key, enum.Enum) and key == plain == key.value else plain
+    if type(key) is str or (isinstance(key, enum.Enum) and key == plain_key(key) == key.value):
+        return key
+    return plain_key(key)
 
 
 def member_value(member: enum.Enum) -> Any:
