@@ -93,9 +93,14 @@ class AzureStorage(kit.DownloadingStorage):
         chunks = parts.chunks(CHUNK_BYTES)
         chunk: bytes | None = next(chunks, b"")
         if len(chunk or b"") < CHUNK_BYTES:
-            with self._errors:
-                blob.upload_blob(chunk, overwrite=not if_absent, validate_content=True)
-            return
+            try:
+                with self._errors:
+                    blob.upload_blob(chunk, overwrite=not if_absent, validate_content=True)
+                return
+            except AlreadyExistsError:
+                # Azurite takes a killed upload's blocks for a blob, but not in a commit.
+                if self.exists(key):
+                    raise
         # Unique, since all writers of one key stage their blocks in the same place.
         upload = uuid.uuid4().hex[:24]
         blocks: list[str] = []

@@ -64,7 +64,7 @@ def test_errors_are_typed_and_not_retried(server, status, code, expected):
     with opened(server, account_key=AZURE_KEY) as azure, pytest.raises(expected) as caught:
         azure.write("a", Parts([b"x"]), if_absent=True)
     assert caught.type is expected
-    assert [request.headers["If-None-Match"] for request in server.log] == ["*"]
+    assert [r.headers["If-None-Match"] for r in server.log if r.method == "PUT"] == ["*"]
 
 
 class Synchronous:

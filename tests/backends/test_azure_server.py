@@ -79,6 +79,15 @@ def test_a_large_create_loses_to_an_existing_blob(place):
     assert place.storage.read(place.key) == b"first"
 
 
+@pytest.mark.parametrize("data", [b"", b"small"])
+def test_the_blocks_of_a_killed_upload_do_not_block_a_create(place, container, data):
+    container.get_blob_client(place.key).stage_block("0" * 32, b"abandoned")
+    place.storage.write(place.key, Parts([data]), if_absent=True)
+    with pytest.raises(ckptfs.AlreadyExistsError):
+        place.storage.write(place.key, Parts([b"second"]), if_absent=True)
+    assert place.storage.read(place.key) == data
+
+
 def test_saves_outlast_a_bad_network(place, proxy):
     proxy.inject_faults(0.15, kinds=["503", "lost", "reset", "short", "429"])
     for step in range(2):
