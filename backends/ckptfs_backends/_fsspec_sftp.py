@@ -77,8 +77,8 @@ class SftpDriver(ConnectionDriver):
             while piece := file.read(min(_REQUEST_BYTES, wanted - len(data))):
                 data += piece
             # On some servers an open file follows its name, in its size or in its bytes.
-            is_torn = length is None and (file.read(1) or self.look_up(path) != node)
-            if is_torn or len(data) != wanted:
+            is_longer = length is None and file.read(1)
+            if is_longer or len(data) != wanted or self.look_up(path) != node:
                 raise TransientError(f"{path!r} changed while it was read")
         return data
 
