@@ -96,12 +96,12 @@ LAZY = [
 ]  # fmt: skip
 EAGER = [
     "x.argpartition(2)", "x.argsort(0, descending=True)", "x.sort(axis=1)", "x.cumsum(1)",
-    "x.cumprod(0, 'int32')", "x.dot(y.mT)", "x @ y.mT", "x.nonzero(size=9)", "x.view('int16')",
+    "x.cumprod(0, 'int32')", "x.dot(y.mT)", "x @ y.mT", "x.nonzero(size=9)",
     "x.ravel().searchsorted(y)", "(x != 0).astype('int32').choose([x, y])", "x.trace(1)",
     "x.take(np.array([1, 99]), 0)", "x.take(np.array([-1]), 0, mode='clip')", "x.sum(3)",
     "x.repeat(2, total_repeat_length=5)", "x.compress(np.array([1, 0]), 0, size=3)",
     "x.to_device(jax.devices()[1])", "x.astype('float32', device=jax.devices()[1])",
-    "x.__array_namespace__().flip(x)",
+    "x.__array_namespace__().flip(x)", "jnp.array(x.view('int16'))",
 ]  # fmt: skip
 REDUCTIONS = [
     "all", "any", "argmax", "argmin", "max", "mean", "min", "prod", "ptp", "std", "sum", "var",

@@ -79,6 +79,7 @@ SURGERIES = {
     "shifted": (lambda a, b, xp: [cut(a)[10:] - cut(b)[:-10]], 16),
     "broadcast": (lambda a, b, xp: [a - cut(b)[0]], 9),
     "heads": (lambda a, b, xp: [a.reshape(8, 64, 6, 64).transpose(2, 0, 1, 3)], 8),
+    "flat columns": (lambda a, b, xp: [xp.stack([a.T.ravel(), b.T.ravel()])], 16),
     "one head": (lambda a, b, xp: [cut(a.reshape(2, 4, 64, -1))[:, 1]], 2),
     "flat": (lambda a, b, xp: [cut(a.ravel())[384 * 63 + 5 : 384 * 64 + 5]], 2),
     "picked": (lambda a, b, xp: [cut(a)[[500, 3, 4, 500]]], 2),
@@ -166,6 +167,13 @@ def test_materialize_stays_within_the_budget(large):
     loaded, peak = peak_of(lambda: ckptfs.materialize(tree, memory_budget=budget))
     assert peak < values.nbytes + budget
     assert_same(loaded, values.reshape(64, 32, -1).swapaxes(0, 1))
+
+
+def test_a_reshape_that_can_land_in_place_needs_no_budget(pair, storage):
+    tree = pair[0].T.reshape(6, 64, -1).astype("bfloat16").lazy[1:]
+    loaded = ckptfs.materialize(tree, as_numpy=True, memory_budget=1 << 16)
+    assert storage.bytes_read == 8 * CHUNK
+    assert_same(loaded, W.T.reshape(6, 64, -1).astype("bfloat16")[1:])
 
 
 def test_save_streams_within_the_budget(large, tmp_path):

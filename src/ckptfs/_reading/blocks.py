@@ -6,7 +6,7 @@ Nothing here reads or allocates. `read.py` runs the plan.
 import functools
 import math
 import operator
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple, TypeAlias
 
 from ckptfs._model import grid
@@ -14,7 +14,16 @@ from ckptfs._model.dtypes import Array, DType
 from ckptfs._model.grid import Region, Shape
 from ckptfs._model.tree import ArrayLeaf
 from ckptfs._reading.rearranging import on_axis
-from ckptfs._reading.ref import ArrayRef, Computed, Converted, Piece, Rearranged, StoredRef, View
+from ckptfs._reading.ref import (
+    ArrayRef,
+    Computed,
+    Converted,
+    InOrder,
+    Piece,
+    Rearranged,
+    StoredRef,
+    View,
+)
 
 ChunkId: TypeAlias = tuple[ArrayLeaf, Shape]
 
@@ -41,8 +50,13 @@ def resolve(piece: Piece, dtype: DType) -> Iterator[Piece]:
         ref, region, views = waiting.pop()
         if not all(region):
             continue
+        parts: Sequence[Piece] = ()
         if isinstance(ref, Rearranged):
-            waiting += [(*part[:2], (*views, part.view)) for part in reversed(ref.pieces(region))]
+            parts = ref.pieces(region)
+        elif isinstance(ref, Computed) and all(isinstance(view, InOrder) for view in views):
+            parts = ref.in_place(region)
+        if parts:
+            waiting += [(*part[:2], (*views, part.view)) for part in reversed(parts)]
         elif isinstance(ref, Converted) and ref.dtype == dtype:
             waiting.append((ref.operands[0], region, views))
         else:

@@ -180,9 +180,9 @@ class _Matcher:
         self.wanted: list[Wanted] = []
         self.problems: list[str] = []
 
-    def as_saved(self, node: Node) -> object:
-        if type(node) is ArrayLeaf or isinstance(node, Lazy):
-            ref = self._ref_for(node) if type(node) is ArrayLeaf else ref_of(node)
+    def as_saved(self, node: Node | Lazy) -> object:
+        if isinstance(node, (ArrayLeaf, Lazy)):
+            ref = self._ref_for(node) if isinstance(node, ArrayLeaf) else ref_of(node)
             return self._add(ref, _as_described(ref), ref.leaf.path)
         if (parts := take_apart(node)) is None:
             return node

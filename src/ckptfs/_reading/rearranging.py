@@ -16,6 +16,7 @@ from ckptfs._reading.ref import (
     SLAB,
     ArrayRef,
     Computed,
+    InOrder,
     Piece,
     Rearranged,
     Scratch,
@@ -91,7 +92,9 @@ class Sliced(Rearranged):
                 direction = slice(None, None, 1 if step.step > 0 else -1)
                 source.append(step[span.start : span.stop : span.step][direction])
                 index.append(direction)
-        return [Piece(self.operands[0], tuple(source), operator.itemgetter((*index, ...)))]
+        view = operator.itemgetter((*index, ...))
+        is_flipped = slice(None, None, -1) in index
+        return [Piece(self.operands[0], tuple(source), view if is_flipped else InOrder(view))]
 
 
 class Joined(Rearranged):
@@ -105,10 +108,12 @@ class Joined(Rearranged):
 
     def pieces(self, region: Region) -> Sequence[Piece]:
         found, origin = [], (0,) * len(region)
+        is_outermost = all(len(span) == 1 for span in region[: self._axis])
         for ref, start in zip(self.operands, self._starts, strict=True):
             if met := grid.overlap(region, on_axis(origin, self._axis, start), ref.shape):
                 source = grid.region_of(met[0][:-1], ref.shape)
-                found.append(Piece(ref, source, operator.itemgetter(met[1])))
+                view = operator.itemgetter(met[1])
+                found.append(Piece(ref, source, InOrder(view) if is_outermost else view))
         return found
 
 

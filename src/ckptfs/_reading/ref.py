@@ -11,6 +11,7 @@ from __future__ import annotations
 import abc
 import math
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -98,12 +99,22 @@ class StoredRef(ArrayRef):
         self.source, self.tree, self.leaf = source, tree, leaf
 
 
+@dataclass(frozen=True)
+class InOrder:
+    """A view that is known to be contiguous, in C order, if its buffer is."""
+
+    view: View
+
+    def __call__(self, buffer: Array) -> Array:
+        return self.view(buffer)
+
+
 class Piece(NamedTuple):
     """A region of an array, and its place in some buffer."""
 
     ref: ArrayRef
     region: Region
-    view: View = lambda buffer: buffer
+    view: View = InOrder(lambda buffer: buffer)
 
 
 class Scratch(NamedTuple):
@@ -132,6 +143,10 @@ class Computed(ArrayRef, abc.ABC):
     @abc.abstractmethod
     def compute(self, region: Region, inputs: Sequence[Array], out: Array) -> None:
         """`inputs` are the filled `needs`. `out` may have any strides, and another dtype."""
+
+    def in_place(self, region: Region) -> Sequence[Piece]:
+        """Pieces that make up a region with no computing, in a contiguous buffer; or none."""
+        return ()
 
 
 class Converted(Computed):

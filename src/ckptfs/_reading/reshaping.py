@@ -3,7 +3,7 @@
 The old and the new shape fall into groups of axes with the same number of elements, and each group
 is handled alone. Within one, a region of the result is some runs of consecutive elements, and a run
 is a few boxes of the operand. The runs land back to back in a scratch buffer, from which strides
-pick the result.
+pick the result. Where they have no gaps, and the result's buffer is contiguous, they land in that.
 """
 
 import functools
@@ -18,7 +18,7 @@ from ckptfs._model import dtypes, grid
 from ckptfs._model.dtypes import Array
 from ckptfs._model.grid import Region, Shape
 from ckptfs._reading.rearranging import MOST_RUNS, Sliced, moved_leaf
-from ckptfs._reading.ref import ArrayRef, Computed, Piece, Scratch
+from ckptfs._reading.ref import ArrayRef, Computed, Piece, Scratch, View
 
 
 def reshaped(ref: ArrayRef, shape: Shape) -> ArrayRef:
@@ -70,6 +70,12 @@ class _Reshaped(Computed):
         memory = dtypes.bytes_of(landed)
         dtypes.assign(out, np.ndarray(out.shape, landed.dtype, memory, strides=strides))
 
+    def in_place(self, region: Region) -> Sequence[Piece]:
+        ((shape, _, pieces),) = self.needs(region)
+        if math.prod(shape) != math.prod(grid.shape_of(region)):
+            return ()
+        return [each._replace(view=functools.partial(_as, shape, each.view)) for each in pieces]
+
     def _runs(self, region: Region) -> list[_Runs]:
         found, most = [], MOST_RUNS
         for old, new in self._groups:
@@ -80,6 +86,10 @@ class _Reshaped(Computed):
 
 def _unflattened(place: tuple[slice, ...], source: Region, buffer: Array) -> Array:
     return buffer[place].reshape(grid.shape_of(source))  # Splitting axes never copies.
+
+
+def _as(shape: Shape, view: View, contiguous: Array) -> Array:
+    return view(contiguous.reshape(shape))
 
 
 def _groups(old: Shape, new: Shape) -> Iterator[tuple[slice, slice]]:
