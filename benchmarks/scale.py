@@ -23,7 +23,7 @@ from ckptfs._model.zarr_metadata import ArrayMetadata
 from ckptfs._reading.read import read_regions
 from ckptfs._reading.ref import ref_of
 from ckptfs._storage.folder import Folder
-from ckptfs._writing.job import decode_written, encode_written
+from ckptfs._writing.contribution import Contribution
 from ckptfs._writing.share import Dealer
 from ckptfs.testing import CountingStorage
 from ckptfs_backends.local import LocalStorage
@@ -43,9 +43,9 @@ def scale(folder: pathlib.Path, runs: int) -> dict[str, Any]:
         messages = [_write_share(plan, attempt.work, attempt.id, p) for p in range(PROCESSES)]
 
         def merge_and_commit() -> None:
-            shares = [decode_written(message)[""] for message in messages]
+            shares = [Contribution.decode(message).written[""] for message in messages]
             draft = native.draft_tree(plan, shares, attempt.id)
-            attempt.commit(SingleTree.of(None, None).draft({"": draft}))
+            attempt.commit(SingleTree.of(None, None).draft({"": draft}, []))
 
         _, primary = measure(merge_and_commit)
     readers = {
@@ -64,7 +64,7 @@ def _write_share(plan: TreePlan, work: Folder, attempt: str, process: int) -> by
         work, lambda some: (values for _ in some), lambda _: None, DEFAULT_MEMORY_BUDGET, 0
     )
     written = native.write_chunks(plan, writer, chunks, attempt, process)
-    return encode_written({"": written})
+    return Contribution({"": written}).encode()
 
 
 def _read_share(storage: CountingStorage, rows: range) -> dict[str, float]:

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from ckptfs import _moved
 from ckptfs._storage.base import Buffer, Capabilities, Entry, Parts, Storage
+from ckptfs._storage.events import Event
 from ckptfs._storage.layer import Layer
 from ckptfs._storage.location import Location, locate
 from ckptfs._storage.registry import register_backend
@@ -31,6 +32,7 @@ from ckptfs.errors import (
     PermissionDeniedError,
     ProcessError,
     StorageError,
+    SupersededError,
     TransientError,
     TreeMismatchError,
     UnsupportedError,
@@ -42,6 +44,9 @@ _LAZY = {
     "Best": "_manager.retention",
     "Checkpoint": "_api.open",
     "CheckpointManager": "_manager.manager",
+    "Files": "_model.items",
+    "PerProcess": "_model.items",
+    "StepInfo": "_manager.retention",
     "PendingSave": "_writing.background",
     "Problem": "_model.report",
     "Report": "_model.report",
@@ -70,7 +75,8 @@ if TYPE_CHECKING:
     from ckptfs._api.stored_array import StoredArray
     from ckptfs._api.verify import verify
     from ckptfs._manager.manager import CheckpointManager
-    from ckptfs._manager.retention import Best
+    from ckptfs._manager.retention import Best, StepInfo
+    from ckptfs._model.items import Files, PerProcess
     from ckptfs._model.report import Problem, Report
     from ckptfs._writing.background import PendingSave
 else:
@@ -93,10 +99,11 @@ __version__ = "0.1.0"
 __all__ = [
     "AlreadyExistsError", "BackendError", "Best", "Buffer", "Capabilities", "Checkpoint",
     "CheckpointError", "CheckpointManager", "CkptfsError", "CorruptCheckpointError", "Entry",
-    "IncompleteCheckpointError", "InvalidArgumentError", "InvalidKeyError", "InvalidUrlError",
-    "Layer", "Location", "LockedError", "NotACheckpointError", "NotFoundError", "OutOfRangeError",
-    "Parts", "PendingSave", "PermissionDeniedError", "Problem", "ProcessError", "Report", "Storage",
-    "StorageError", "StoredArray", "TransientError", "TreeMismatchError", "UnsupportedError",
+    "Event", "Files", "IncompleteCheckpointError", "InvalidArgumentError", "InvalidKeyError",
+    "InvalidUrlError", "Layer", "Location", "LockedError", "NotACheckpointError", "NotFoundError",
+    "OutOfRangeError", "Parts", "PendingSave", "PerProcess", "PermissionDeniedError", "Problem",
+    "ProcessError", "Report", "StepInfo", "Storage", "StorageError", "StoredArray",
+    "SupersededError", "TransientError", "TreeMismatchError", "UnsupportedError",
     "UnsupportedLeafError", "Url", "cleanup", "copy", "delete", "export", "load", "locate",
     "materialize", "open", "register_backend", "retry", "save", "save_async", "verify",
 ]  # fmt: skip

@@ -101,3 +101,7 @@ class LockedError(CheckpointError):
 
 class ProcessError(CheckpointError):
     """Another process of a joint save failed or went silent."""
+
+
+class SupersededError(CheckpointError):
+    """A newer manager has resumed this run and saved to it."""

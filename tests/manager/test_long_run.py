@@ -1,9 +1,12 @@
+import itertools
 import json
+import statistics
 
 import pytest
 
 from tests.support.processes import run_python
 
+WINDOW = 50
 SCRIPT = """
     import gc, json, os, sys, threading
     import ckptfs, jax, jax.numpy as jnp, numpy as np, psutil
@@ -21,22 +24,31 @@ SCRIPT = """
         }
 
     saves = int(sys.argv[2])
-    best = ckptfs.Best("loss", 2)
+    best, leak = ckptfs.Best("loss", 2), []
     with ckptfs.CheckpointManager(sys.argv[1], keep_last=2, keep_best=best) as run:
-        for step in range(saves):
+        for step in range(saves + 3 * WINDOW):
             tree = {"jax": jnp.full(1 << 14, step), "numpy": np.full(1 << 13, step)}
             run.save(step, tree, metrics={"loss": step}, items={"config": {"step": step}})
-            if step in (199, saves - 1):
+            leak += [object()] * (step >= saves)
+            if step >= 199 and step % WINDOW == WINDOW - 1:
                 run.wait()
                 print(json.dumps(census()))
 """
 
 
-@pytest.mark.parametrize("saves", [500, pytest.param(2000, marks=pytest.mark.soak)])
+def usual_growth(censuses):
+    """In blocks a save. A cache grows now and then, and a leak all the time."""
+    blocks = [census["blocks"] for census in censuses]
+    return statistics.median(b - a for a, b in itertools.pairwise(blocks)) / WINDOW
+
+
+@pytest.mark.parametrize("saves", [450, pytest.param(2000, marks=pytest.mark.soak)])
 def test_many_saves_leak_nothing(tmp_path, saves):
-    early, late = map(json.loads, run_python(SCRIPT, tmp_path, saves).stdout.splitlines())
-    # Caches account for a few hundred blocks. One object kept by each save would add 1,800 in the
-    # long run, and one array 64 KiB a save.
+    printed = run_python(SCRIPT.replace("WINDOW", str(WINDOW)), tmp_path, saves).stdout
+    censuses = list(map(json.loads, printed.splitlines()))
+    # The script ends by keeping one object a save, to show that so little would be noticed.
+    assert usual_growth(censuses[:-3]) < 0.5 < usual_growth(censuses[-4:])
+    early, late = censuses[0], censuses[-4]
     assert late.pop("blocks") - early.pop("blocks") < 900
     assert late.pop("resident") - early.pop("resident") < min((saves - 200) << 15, 32 << 20)
     assert late == early

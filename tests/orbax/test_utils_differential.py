@@ -14,6 +14,7 @@ from etils import epath
 import ckptfs
 from tests.support.trees import sharded
 
+REFUSED = object()
 Pair = collections.namedtuple("Pair", "left right")
 
 
@@ -23,16 +24,17 @@ def plain(result):
     return [*map(plain, result)] if type(result) is list else result
 
 
-def agree(name, /, *arguments, finish=lambda result: result, **options):
-    """Both give the same result, or both refuse."""
+def agree(name, /, *arguments, finish=lambda result: result, refusal=False, **options):
+    """Both give the same result. With `refusal` both must refuse, and without it neither may."""
     outcomes = []
     for module in (ckptfs.utils, ocp.utils):
         function = getattr(module, name)
         try:
             outcomes.append(finish(plain(function(*arguments, **options))))
         except (ValueError, KeyError, TypeError, IndexError, AssertionError):
-            outcomes.append("refused")
+            outcomes.append(REFUSED)
     assert repr(outcomes[0]) == repr(outcomes[1]), (name, arguments, options)
+    assert refusal == (outcomes[0] is REFUSED), (name, arguments, options)
     return outcomes[0]
 
 
@@ -64,7 +66,7 @@ def test_tree_helpers(keep_empty_nodes):
         except AssertionError:
             continue  # It cannot skip an empty node that comes early in a list. Ours can.
         except ValueError:
-            assert agree("serialize_tree", tree, **options) == "refused"
+            agree("serialize_tree", tree, refusal=True, **options)
             continue
         assert ckptfs.utils.serialize_tree(tree, **options) == serialized
         compared += agree("deserialize_tree", serialized, tree, **options) == tree
@@ -86,8 +88,9 @@ def test_value_helpers():
         jnp.ones(()),
     ]
     for value in [*values, "PLACEHOLDER://a.b", "AGGREGATED://a", "PLACEHOLDER:/a"]:
-        for name in ("is_scalar", "leaf_is_placeholder", "name_from_leaf_placeholder"):
-            agree(name, value)
+        agree("is_scalar", value)
+        is_placeholder = agree("leaf_is_placeholder", value)
+        agree("name_from_leaf_placeholder", value, refusal=not is_placeholder)
     assert agree("leaf_placeholder", "a.b") == "PLACEHOLDER://a.b"
     for path in ("gs://bucket/a", "/gs/a", "a"):
         agree("is_gcs_path", epath.Path(path))

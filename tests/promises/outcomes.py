@@ -89,11 +89,11 @@ def _read_as_orbax(found):
     return number
 
 
-def assert_cleans_up(root, expected):
-    """Days later, a cleanup leaves the `expected` version in each folder and not a file more."""
+def assert_cleans_up(root, expected, spared=()):
+    """Days later, a cleanup leaves the `expected` versions, the `spared` files and no other."""
     with later(DAYS):
         ckptfs.cleanup(root)
-    owned = set()
+    owned = set(spared)
     for name, number in expected.items():
         assert stored(root / name) == number
         if number is not None:

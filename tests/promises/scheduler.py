@@ -28,10 +28,11 @@ class Chance:
     Most bugs need one actor to stall at just the wrong call while another gets far. So a seed
     picks some kinds of protocol call at which an actor mostly stalls, and a small chance of that
     at any other call. With `faults`, a change may fail, lose its reply, or be the actor's last.
+    With `late`, a commit may also time out and land when all is over.
     """
 
-    def __init__(self, seed, faults):
-        self._chance, self._faults = random.Random(seed), faults
+    def __init__(self, seed, faults, late=False):
+        self._chance, self._faults, self._late = random.Random(seed), faults, late
         self._restlessness = self._chance.choice([0.005, 0.02, 0.2])
         self._stalls_at = {}
 
@@ -44,6 +45,8 @@ class Chance:
         return self._draw(0.9 if is_likely else self._restlessness)
 
     def fault(self, call):
+        if self._late and _decides(call) and self._draw(0.4):
+            return "late"
         if self._faults and self._draw(0.4 if _decides(call) else 0.04):
             return self._chance.choice(["refused", "lost", "lost", "crash"])
         return None
@@ -85,6 +88,7 @@ class Scheduler:
         self.results, self.trace = {}, []
         self._storage, self._schedule, self._watch = storage, schedule, watch
         self._waiting, self._crashed, self._violations = {}, set(), []
+        self._on_their_way = []
         self._ended = threading.Semaphore(0)
 
     def run(self, actors):
@@ -97,6 +101,9 @@ class Scheduler:
         self._ended.acquire()
         for thread in threads:
             thread.join()
+        for call, proceed in self._on_their_way:
+            proceed()
+            self._watch(call)
         if self._violations:
             raise self._violations[0]
 
@@ -124,7 +131,9 @@ class Scheduler:
         if fault == "crash":
             self._crashed.add(name)
             raise Crash
-        result = None if fault == "refused" else proceed()
+        if fault == "late":
+            self._on_their_way.append((call, proceed))
+        result = None if fault in ("refused", "late") else proceed()
         try:
             self._watch(call)
         except Exception as error:  # Raised here, it would pass for a failure of the storage.

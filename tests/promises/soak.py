@@ -14,7 +14,7 @@ import tests.support.environment  # noqa: F401
 
 # isort: split
 from tests.promises.kills import PLACES, WORKLOADS, Killer
-from tests.promises.races import PAIRS, RACES, exhaust, explore
+from tests.promises.races import PAIRS, PROTOCOLS, RACES, exhaust, explore, protocols_for
 
 _KILLS_AT_ONE_PLACE = 4
 
@@ -47,16 +47,16 @@ def _kills(count, seed):
 
 
 def _interleavings(count, seed):
-    cases = itertools.cycle(itertools.product(RACES, ["rename", "marker"]))
+    cases = itertools.cycle((race, protocol) for race in RACES for protocol in protocols_for(race))
     runs = zip(cases, range(seed * count, (seed + 1) * count), strict=False)
     failures = sum(_fails(explore, *case, number) for case, number in runs)
-    print(f"{count} seeded interleavings of {len(RACES)} races under both protocols")
+    print(f"{count} seeded interleavings of {len(RACES)} races under each protocol")
     return failures
 
 
 def _pairs(switches):
     counts = []
-    cases = itertools.product(PAIRS, ["rename", "marker"])
+    cases = itertools.product(PAIRS, PROTOCOLS)
     failures = sum(_fails(lambda c: counts.append(exhaust(*c, switches)), case) for case in cases)
     print(f"{sum(counts)} interleavings of two actors: all with up to {switches} switches")
     return failures

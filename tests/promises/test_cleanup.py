@@ -10,7 +10,7 @@ import pytest
 
 import ckptfs
 import ckptfs.utils
-from ckptfs._commit import attempt, leftovers, names
+from ckptfs._commit import attempt, names, notes
 from ckptfs.testing import CountingStorage, StorageWrapper
 from ckptfs_backends.local import LocalStorage
 from tests.promises.control import DAYS, HOUR, later, patched
@@ -196,7 +196,7 @@ def test_a_writer_with_a_heartbeat_is_left_alone_however_long_it_takes(protocol,
     removed, storage = [], _Stalling(LocalStorage(tmp_path), days_pass)
     if protocol == "marker":
         (tmp_path / "a").mkdir()
-    with patched(leftovers, "time", clock), patched(attempt, "_HEARTBEAT_SECONDS", 0.01):
+    with patched(notes, "time", clock), patched(attempt, "_HEARTBEAT_SECONDS", 0.01):
         save(storage / "a", 1)
     assert removed == [[]]
     assert stored(tmp_path / "a") == 1

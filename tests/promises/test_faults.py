@@ -137,6 +137,25 @@ def test_an_overwrite(kind):
     check_save(kind, start, 1, overwrite)
 
 
+@pytest.mark.parametrize("change", ["overwrite", "retention"])
+def test_no_failure_costs_an_outsider_a_file(controlled, change):
+    def operation(storage):
+        save_step(storage / "run", 3, step=1 if change == "overwrite" else None, keep_last=1)
+
+    start = make("marker")
+    save_step(start / "run", 1)
+    before = set(start.objects)
+    save(start / "run/1/ema", 2)
+    put(start / "run/1/eval/scores.json", b"mine")
+    outsiders = {key: start.objects[key] for key in start.objects.keys() - before}
+    left = {frozenset(s.objects.items()) for _, s, _ in failing_runs("marker", start, operation)}
+    assert len(left) > 20
+    for storage in (make("marker", objects) for objects in left):
+        with later(DAYS):
+            ckptfs.cleanup(storage / "run")
+        assert outsiders.items() <= storage.objects.items()
+
+
 def test_an_overwrite_of_the_zarr_layout(controlled):
     start = make("marker")
     save(start / "run/1", 2, layout="zarr")

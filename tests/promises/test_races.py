@@ -4,24 +4,26 @@ import math
 
 import pytest
 
+from ckptfs import Storage
 from ckptfs._commit import attempt, cleanup, delete, leftovers, names, protocols, views
-from ckptfs._storage.folder import Folder
 from ckptfs.errors import CorruptCheckpointError
-from tests.promises.races import CROWDS, PAIRS, exhaust, explore
+from tests.promises.races import CROWDS, PAIRS, PROTOCOLS, exhaust, explore, protocols_for
+from tests.support.backends import Swapping
 
 SEEDS = 12
 
 
-@pytest.mark.parametrize("protocol", ["rename", "marker"])
-@pytest.mark.parametrize("race", CROWDS)
+@pytest.mark.parametrize(("race", "protocol"), [(r, p) for r in CROWDS for p in protocols_for(r)])
 def test_seeded_interleavings_of_many(race, protocol):
-    first = SEEDS * (protocol == "marker")  # Overwrites take the same calls under both.
+    first = SEEDS * PROTOCOLS.index(protocol)  # Overwrites take much the same calls under all.
     traces = {tuple(explore(race, protocol, seed)) for seed in range(first, first + SEEDS)}
     assert len(traces) > SEEDS // 3
 
 
-@pytest.mark.parametrize("protocol", ["rename", "marker"])
-@pytest.mark.parametrize("race", PAIRS)
+@pytest.mark.parametrize(
+    ("race", "protocol"),
+    [(r, p) for r in PAIRS for p in PROTOCOLS if p != "swap" or "overwrite" in r],
+)
 def test_every_interleaving_of_two_with_one_switch(race, protocol):
     assert exhaust(race, protocol, most_switches=1) > 5
 
@@ -45,8 +47,21 @@ def _write_marker_unconditionally(self, marker):
     self.folder.write(names.MARKER, marker)
 
 
-def _take_the_claim_for_granted(self, name, exists=Folder.exists):
-    return name.endswith(names.CLAIM) or exists(self, name)
+def _take_all_for_granted(self, sealed, marker, spent, checked):
+    views.write_all(self.work, self._files_before_commit(sealed, marker))
+    self._heartbeat.close()
+    self._decide(marker)
+    self._finish(sealed, marker, [self._file(names.BEAT)])
+
+
+def _collect_without_a_note(evidence, purpose, dead=(), removable=cleanup.removable):
+    unnoted = {name for name in evidence.files if names.attempt_of(name) and not evidence.stands}
+    return removable(evidence, purpose, dead) | unnoted
+
+
+def _delete_data_first(folder, deletion, found, doomed, proceed=delete._delete_in_place):
+    folder.delete(*filter(names.is_data, doomed))
+    proceed(folder, deletion, found, doomed)
 
 
 def _evict_without_a_second_look(folder, rival):
@@ -76,7 +91,7 @@ def _broken(name, target, attribute, replacement, race, protocol="marker"):
 _MARKER, _ATTEMPT, _HASTY = protocols._ByMarker, attempt.Attempt, "save, hasty cleaner"
 BROKEN = [
     _broken("no exclusive create", _MARKER, "_switch", _write_marker_unconditionally, "two saves"),
-    _broken("no look at the claim", Folder, "exists", _take_the_claim_for_granted, _HASTY),
+    _broken("no look at the claim", _ATTEMPT, "_commit", _take_all_for_granted, _HASTY),
     _broken("no look at the seal", leftovers, "evict", _evict_without_a_second_look, _HASTY),
     _broken("no rename to trash", leftovers, "move_to_trash", lambda f: f, _HASTY, "rename"),
     _broken("no heartbeat", cleanup, "_idle_seconds", lambda *_: math.inf, "new saves"),
@@ -85,6 +100,13 @@ BROKEN = [
     _broken("late views stay", views, "settle", _nothing, "overwrites"),
     _broken("retracts a rival", _MARKER, "_give_way", _retract_without_a_look, "overwrites"),
     _broken("keeps a hole", _MARKER, "_give_way", _nothing, "overwrite, deleter", "rename"),
+    _broken(
+        "data goes first", delete, "_delete_in_place", _delete_data_first, "overwrite, deleter"
+    ),
+    _broken("no note needed", cleanup, "removable", _collect_without_a_note, "outsiders"),
+    _broken(
+        "no swap", Swapping, "compare_and_swap", Storage.compare_and_swap, "late commits", "swap"
+    ),
     _broken("one look at the lock", delete, "is_locked", _nothing, "deleter, locker"),
 ]
 

@@ -73,6 +73,22 @@ class Serial(FiveMethods):
                 self.objects[destination + entry.key[len(source) :]] = self.objects.pop(entry.key)
 
 
+class Swapping(Serial):
+    """The marker protocol, with compare-and-swap."""
+
+    def __init__(self, objects=()):
+        super().__init__("marker", objects)
+
+    def clone(self):
+        return Swapping(self.objects)
+
+    def compare_and_swap(self, key, expected, data):
+        with self._lock:
+            if is_expected := self.objects.get(key) == expected:
+                self.objects[key] = data
+        return is_expected
+
+
 class Gated(StorageWrapper):
     """Holds back every write below `only` until `gate` is set."""
 

@@ -1,12 +1,14 @@
 """`load`."""
 
 from collections.abc import Hashable
+from typing import Literal
 
 from ckptfs._chunks.reader import DEFAULT_MEMORY_BUDGET
 from ckptfs._formats.detect import find
 from ckptfs._model.tree import PyTree
 from ckptfs._progress import Progress
 from ckptfs._reading.load import LoadOptions, load_selection
+from ckptfs._storage import events
 from ckptfs._storage.folder import Folder
 from ckptfs._storage.location import Where, located
 
@@ -24,6 +26,7 @@ def load(
     allow_unmarked: bool = False,
     memory_budget: int = DEFAULT_MEMORY_BUDGET,
     progress: Progress = None,
+    process: int | Literal["all"] | None = None,
 ) -> PyTree:
     """Loads a checkpoint that ckptfs or Orbax wrote, checking every checksum.
 
@@ -41,10 +44,12 @@ def load(
       allow_unmarked: Accept an Orbax checkpoint without `commit_success.txt` on marker storage.
       memory_budget: The most bytes to use beyond the arrays themselves.
       progress: True for a bar on a terminal, or a function of (bytes done, total).
+      process: For an item with a value for each process: another's index, or "all" for a list.
     """
     options = LoadOptions(
         subtree=subtree,
         item=item,
+        process=process,
         partial=partial,
         keep_missing=keep_missing,
         cast=cast,
@@ -52,5 +57,5 @@ def load(
         memory_budget=memory_budget,
         progress=progress,
     )
-    with located(where) as location:
-        return load_selection(find(Folder(location), allow_unmarked), target, options)
+    with located(where) as location, events.measured("loaded", location) as tally:
+        return load_selection(find(Folder(location), allow_unmarked), target, options, tally)

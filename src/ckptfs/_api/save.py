@@ -1,15 +1,17 @@
 """`save` and `save_async`."""
 
 import contextlib
+import time
 
 from ckptfs._chunks.reader import DEFAULT_MEMORY_BUDGET
 from ckptfs._formats.native.content import SingleTree
 from ckptfs._model.tree import PyTree
 from ckptfs._progress import Progress
-from ckptfs._runtime.group import DEFAULT_TIMEOUT, join_group
+from ckptfs._runtime.group import DEFAULT_TIMEOUT, Group, join_group
+from ckptfs._runtime.meeting import Operation
 from ckptfs._storage.folder import Folder
-from ckptfs._storage.location import Where, located
-from ckptfs._writing.background import PendingSave, wait_for_saves
+from ckptfs._storage.location import Location, Where, located
+from ckptfs._writing.background import PendingSave, start, wait_for_saves
 from ckptfs._writing.job import SaveJob
 from ckptfs._writing.plan import check_options, own_metadata, plan_save
 
@@ -41,10 +43,9 @@ def save(
       alone: Under `jax.distributed`, save from this process only. Otherwise all must call.
       timeout: Seconds to wait for the other processes to make this call.
     """
-    group = join_group(alone=alone, timeout=timeout)
     with contextlib.ExitStack() as resources:
+        location, group = _open_together(where, resources, alone, timeout)
         with group.preparing():
-            location = resources.enter_context(located(where))
             options = check_options(
                 location, overwrite, compression, layout, memory_budget, progress, timeout
             )
@@ -77,13 +78,25 @@ def save_async(
     to host memory first, which costs their size beyond `memory_budget`. A bad tree or argument
     raises here, and anything else from `result()`.
     """
-    group = join_group(alone=alone, timeout=timeout)
+    since = time.monotonic()
     with contextlib.ExitStack() as resources:
+        location, group = _open_together(where, resources, alone, timeout)
         with group.preparing():
-            location = resources.enter_context(located(where))
             options = check_options(
                 location, overwrite, compression, layout, memory_budget, progress, timeout
             )
             content = SingleTree.of(tree, own_metadata(metadata, location))
             plan = plan_save(Folder(location), content, options, group).snapshot()
-        return PendingSave(location, SaveJob(plan, group), resources)
+        return start(PendingSave(location, SaveJob(plan, group), resources), since)
+
+
+def _open_together(
+    where: Where, resources: contextlib.ExitStack, alone: bool, timeout: float
+) -> tuple[Location, Group]:
+    try:
+        location = resources.enter_context(located(where))
+    except BaseException:
+        with join_group(Operation(""), alone=alone, timeout=timeout).preparing():
+            raise
+    operation = Operation.at("save", location.name, str(location))
+    return location, join_group(operation, alone=alone, timeout=timeout)

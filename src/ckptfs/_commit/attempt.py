@@ -1,15 +1,24 @@
-"""One try at making a checkpoint: claim, let the caller write, seal, check the claim, commit."""
+"""One try at making a checkpoint: the steps that both protocols share.
+
+A save enters an `Attempt`, writes its data and calls `commit`. The attempt first writes a claim,
+and then a heartbeat every second, so that a cleanup can tell it from a dead one. `commit` writes
+the record and then lists the folder, which shows both that the claim still stands and that every
+file has its full size. Only then does it make the one call that commits.
+
+That call may take effect although its reply is lost. So it is never repeated without a look at the
+marker, and once it has been tried the attempt's files are left for `cleanup` to judge.
+"""
 
 from __future__ import annotations
 
 import abc
 import contextlib
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from types import TracebackType
 from typing import NamedTuple
 
-from ckptfs._commit import leftovers, names
+from ckptfs._commit import names, notes, views
 from ckptfs._commit.record import Draft, Pointer, Sealed, seal
 from ckptfs._storage.folder import Folder
 from ckptfs._storage.retry import retry
@@ -35,7 +44,6 @@ class Ticket(NamedTuple):
     """What another process needs to write data for an attempt."""
 
     attempt: str
-    name: str
     is_temporary: bool
     replaced: str | None
     """The attempt whose checkpoint this one overwrites."""
@@ -85,25 +93,42 @@ class Attempt(abc.ABC):
         with contextlib.suppress(CheckpointError):
             replaced = Pointer.decode(self._previous_marker or b"", self.folder)
         is_temporary = self.work is not self.folder
-        return Ticket(
-            self.id, self.folder.name, is_temporary, replaced.attempt if replaced else None
-        )
+        return Ticket(self.id, is_temporary, replaced.attempt if replaced else None)
 
-    def commit(self, draft: Draft) -> None:
-        """Makes the checkpoint visible."""
+    def commit(self, draft: Draft, checked: Collection[str] = ()) -> int:
+        """Makes the checkpoint visible, and returns its size. Others have `checked` their files."""
         sealed = seal(draft, self.id)
-        self._commit(sealed, sealed.pointer.encode(), [])
+        self._commit(sealed, sealed.pointer.encode(), [], checked)
+        return sum(sealed.data.values()) + sum(map(len, (sealed.blobs | sealed.views).values()))
 
     def commit_copy(self, sizes: Mapping[str, int]) -> None:
         """Makes visible the files of another format, which keep no record of ours."""
         marker = f"Copy {self.id} is complete.".encode()
-        self._commit(seal(Draft(data=dict(sizes)), self.id), marker, [names.RECORD, names.PENDING])
+        self._commit(
+            seal(Draft(data=dict(sizes)), self.id), marker, [names.RECORD, names.PENDING], ()
+        )
 
-    def _commit(self, sealed: Sealed, marker: bytes, spent: list[str]) -> None:
-        self._prepare(sealed, marker)
+    def _commit(
+        self, sealed: Sealed, marker: bytes, spent: list[str], checked: Collection[str]
+    ) -> None:
+        files = self._files_before_commit(sealed, marker)
+        views.write_all(self.work, files)
         self._heartbeat.close()
-        if not self.work.exists(self._file(names.CLAIM)):
-            raise self._lost()
+        listing = self.work.entries()
+        self._check_claim(listing)
+        self._check_company(listing, sealed)
+        sizes = {**sealed.data, **{name: len(data) for name, data in files.items()}}
+        # A mount may not list another machine's files yet, and no listing enters a link.
+        doubted = {
+            name: size
+            for name, size in sizes.items()
+            if (listing[name].size != size if name in listing else name not in checked)
+        }
+        try:
+            check_sizes(self.work, doubted)
+        except StorageError:
+            self._check_claim(self.work.entries())
+            raise
         spent = spent + [names.BEAT] * self._beats
         try:
             self._decide(marker)
@@ -118,8 +143,15 @@ class Attempt(abc.ABC):
         """Announces the attempt, before any data."""
 
     @abc.abstractmethod
-    def _prepare(self, sealed: Sealed, marker: bytes) -> None:
-        """Writes all that must exist before the commit, the seal included."""
+    def _files_before_commit(self, sealed: Sealed, marker: bytes) -> dict[str, bytes]:
+        """All that must exist before the commit, the record included."""
+
+    def _check_claim(self, listing: Collection[str]) -> None:
+        if self._file(names.CLAIM) not in listing:
+            raise self._lost()
+
+    def _check_company(self, listing: Collection[str], sealed: Sealed) -> None:  # noqa: B027
+        """Raises if others have put something in the folder that forbids the commit."""
 
     @abc.abstractmethod
     def _switch(self, marker: bytes) -> None:
@@ -181,7 +213,7 @@ class Attempt(abc.ABC):
 
     def _beat(self) -> None:
         self._beats = True
-        leftovers.write_note(self.work.with_retries(0), self.id, names.BEAT)
+        notes.write(self.work.with_retries(0), self.id, names.BEAT)
 
     def _file(self, suffix: str) -> str:
         return names.attempt_file(self.id, suffix)
@@ -192,6 +224,23 @@ class Attempt(abc.ABC):
             tidy(self.folder.with_retries(10 * _TIDYING_RETRY_SECONDS))
         except (StorageError, CorruptCheckpointError) as error:
             _log.warning("%s is saved, but may need ckptfs.cleanup: %s", self.folder, error)
+
+
+def check_sizes(folder: Folder, sizes: Mapping[str, int]) -> None:
+    """Raises unless the storage has all the bytes that it was given."""
+
+    def check(name: str) -> None:
+        try:
+            stored = f"{size:,} bytes" if (size := folder.size(name)) != sizes[name] else None
+        except NotFoundError:
+            stored = "nothing"
+        if stored:
+            raise StorageError(
+                f"{folder / name}: the storage accepted {sizes[name]:,} bytes but holds {stored}, "
+                "so the save was not committed"
+            )
+
+    folder.map(check, sizes)
 
 
 def explain(error: StorageError, outcome: str) -> None:

@@ -1,24 +1,38 @@
-"""Finding and removing abandoned saves, half-finished deletions and superseded files."""
+"""Finding and removing abandoned saves, half-finished deletions and superseded files.
+
+`ckptfs.cleanup` and the manager call this, at any time and beside live writers. It decides which
+attempts are dead, from the age of their notes, and makes sure that those can never commit. Which
+files then go is for `ownership` to say.
+"""
 
 import contextlib
 import datetime
 import math
-import os
 import time
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
-from ckptfs._commit import leftovers, names, views
+from ckptfs._commit import evidence, leftovers, names, notes, views
+from ckptfs._commit.ownership import Evidence, Purpose, removable
 from ckptfs._commit.record import Record
 from ckptfs._commit.status import State, Status, inspect
 from ckptfs._storage.base import Entry
+from ckptfs._storage.empty_directories import remove_empty_directories
 from ckptfs._storage.folder import Folder
-from ckptfs._storage.keys import basename, dirname, join
-from ckptfs.errors import AlreadyExistsError, CorruptCheckpointError, NotFoundError
+from ckptfs._storage.keys import ancestors, dirname, join
+from ckptfs.errors import (
+    AlreadyExistsError,
+    CorruptCheckpointError,
+    NotFoundError,
+    StorageError,
+    TransientError,
+)
 
 DEFAULT_AGE = datetime.timedelta(hours=1)
 SEALED_GRACE_SECONDS = 24 * 3600.0
 """The assumption behind every promise: no writer stalls this long between its seal and commit."""
+
+Listing = Mapping[str, Entry]
 
 
 @dataclass(frozen=True)
@@ -27,19 +41,31 @@ class Cleaner:
     dry_run: bool
 
     def clean(self, root: Folder) -> list[Folder]:
-        """Returns what was removed: a folder where all of it went, and otherwise each file."""
+        """Returns what was removed: a folder where all of it went, and otherwise each file.
+
+        A folder that cannot be changed does not stop the others. Its error is raised last.
+        """
         root.require_writable()
-        temporary, homes = _survey(root)
-        removed = [name for name in temporary if self._temporary(root / name, temporary[name])]
+        homes, removed, failures = _survey(root), [], []
         for home, listing in homes.items():
-            files = self._in_place(root / home, listing)
+            try:
+                clean = (
+                    self._temporary if names.is_disposable((root / home).name) else self._in_place
+                )
+                files = clean(root / home, listing)
+            except TransientError:
+                raise
+            except StorageError as error:
+                failures.append(error)
+                continue
             whole = files and files >= listing.keys()
             removed += [home] if whole else [join(home, file) for file in sorted(files)]
         if not self.dry_run:
-            self._sweep(root, {**temporary, **homes})
-        # An item's files may have gone both as its own and as its step's.
+            self._sweep(root, homes)
+        if failures:
+            raise failures[0]
         distinct = dict.fromkeys(removed)
-        return [root / name for name in distinct if distinct.keys().isdisjoint(_above(name))]
+        return [root / name for name in distinct if distinct.keys().isdisjoint(ancestors(name))]
 
     def _sweep(self, root: Folder, surveyed: Mapping[str, Collection[str]]) -> None:
         """Drops the backend's staging, but not near a live writer, whose upload may be stalled."""
@@ -49,17 +75,17 @@ class Cleaner:
             for attempt in names.attempts_with(names.CLAIM, listing)
             if _idle_seconds(root / name, attempt, {}) < self.older_than
         }
-        busy = live.union(*map(_above, live))
+        busy = live.union(*map(ancestors, live))
         for name in surveyed if live else [""]:
-            if name not in busy and live.isdisjoint(_above(name)):
+            if name not in busy and live.isdisjoint(ancestors(name)):
                 (root / name).sweep(self.older_than)
-        if isinstance(root.location, os.PathLike):
-            _remove_empty_temporaries(os.fspath(root.location), self.older_than)
+        # A kill can leave a temporary directory with no file in it, which no listing shows.
+        remove_empty_directories(root, names.is_disposable, time.time() - self.older_than)
 
-    def _temporary(self, folder: Folder, listing: Mapping[str, Entry]) -> bool:
-        """Removes a temporary folder if it is abandoned, and tells whether it was."""
+    def _temporary(self, folder: Folder, listing: Listing) -> set[str]:
+        """A temporary name is itself a claim, on all that is in the folder."""
         is_trash = folder.name.endswith(names.TRASH_SUFFIX)
-        attempts = {*filter(folder.name.endswith, leftovers.attempts_in(listing))}
+        attempts = {*filter(folder.name.endswith, filter(None, map(names.attempt_of, listing)))}
         attempts |= names.attempts_naming(folder.name)  # It may have rewritten only a view.
         idle = min((_idle_seconds(folder, attempt, listing) for attempt in attempts), default=None)
         if idle is None:
@@ -70,136 +96,124 @@ class Cleaner:
             if stopped and not self.dry_run and folder.capabilities.atomic_rename:
                 with contextlib.suppress(AlreadyExistsError, NotFoundError):
                     folder.rename_to(folder.parent / folder.name.partition(names.TMP_SUFFIX)[0])
-            return False
-        if not is_trash and idle < self.older_than:
-            return False
+            return set()
+        if (not is_trash and idle < self.older_than) or folder.is_link():
+            return set()
         if not self.dry_run:
             # Renaming first takes the claim and the data away from a writer in one step.
             renames = folder.capabilities.atomic_rename and not is_trash
             (leftovers.move_to_trash(folder) if renames else folder).delete_tree()
-        return True
+        return removable(Evidence(frozenset(listing), is_proven=True), Purpose.DELETE)
 
-    def _in_place(self, folder: Folder, listing: Mapping[str, Entry]) -> set[str]:
+    def _in_place(self, folder: Folder, listing: Listing) -> set[str]:
         before = inspect(folder)
         if before.state in (State.DAMAGED, State.OTHER):
             return set()
-        attempts = leftovers.attempts_in(listing)
-        attempts.pop(before.pointer.attempt if before.pointer else "", None)
-        dead = [attempt for attempt in sorted(attempts) if self._is_dead(folder, attempt, listing)]
+        current = {before.pointer.attempt} if before.pointer else set()
+        others = names.noted_attempts(listing) - current
+        if before.state is State.UNFINISHED and _was_published(listing):
+            others -= names.attempts_with(names.RECORD, listing)
+        dead = {attempt for attempt in sorted(others) if self._is_dead(folder, attempt, listing)}
 
         # Only a look at the marker after the evictions shows that none of them committed.
         status = inspect(folder) if dead else before
         if status.marker != before.marker:
             return set()
-        remaining = listing.keys() - {names.attempt_file(a, names.CLAIM) for a in dead}
-        garbage = set[str]()
         try:
-            for attempt in dead:
-                garbage |= leftovers.garbage_of(folder, attempt, remaining)
-                garbage |= attempts[attempt] - remaining
-            if status.pointer and not names.attempts_with(names.CLAIM, remaining) & attempts.keys():
-                garbage |= self._finish_for(folder, status, listing)
+            record = Record(folder, status.pointer) if status.pointer else None
+            if record and not record.has_data(listing):
+                return set()  # It is damaged or on its way. Older files may be all there is.
+            found = evidence.gather(folder, status, listing, record)
+            is_quiet = names.attempts_with(names.CLAIM, listing) <= dead | current and all(
+                self._has_finished(folder, attempt, listing) for attempt in current
+            )
+            garbage = removable(found, Purpose.COLLECT, dead | current if is_quiet else dead)
+            garbage |= self._stray_heartbeats(folder, listing)
+            if record and is_quiet and not self.dry_run:
+                _restore_views(folder, status, record, garbage, listing)
         except CorruptCheckpointError:
-            return set()  # Older files may be all that is left to rescue.
+            return set()
         if not self.dry_run:
-            leftovers.remove(folder, garbage)
+            leftovers.remove(folder, garbage, dead & names.attempts_with(names.CLAIM, listing))
             if not all(map(names.attempt_of, garbage)):
                 views.settle(folder, status.marker, ())
         return garbage
 
-    def _is_dead(self, folder: Folder, attempt: str, listing: Mapping[str, Entry]) -> bool:
-        parent, seal = folder.parent, names.attempt_file(attempt, names.RECORD)
-        claim = names.attempt_file(attempt, names.CLAIM)
-        if folder.name and claim not in listing and (parent.exists(claim) or parent.exists(seal)):
-            return False  # This folder is an item, and its step decides.
+    def _is_dead(self, folder: Folder, attempt: str, listing: Listing) -> bool:
         idle = _idle_seconds(folder, attempt, listing)
         if idle < self.older_than:
             return False
-        if seal not in listing:
-            return self.dry_run or leftovers.evict(folder, attempt)
-        # With no claim and no marker, this may be a checkpoint whose marker was lost in a copy.
-        lost_marker = claim not in listing and names.MARKER not in listing
-        was_published = not names.ORBAX_FILES.isdisjoint(listing)
-        return idle >= SEALED_GRACE_SECONDS and not (lost_marker and was_published)
+        if names.attempt_file(attempt, names.RECORD) in listing:
+            return idle >= SEALED_GRACE_SECONDS
+        if names.attempt_file(attempt, names.CLAIM) not in listing:
+            return not folder.exists(names.attempt_file(attempt, names.RECORD))
+        return self.dry_run or leftovers.evict(folder, attempt)
 
-    def _finish_for(self, folder: Folder, status: Status, listing: Collection[str]) -> set[str]:
-        """Does what the committed writer would have done next, and returns its leftovers."""
-        assert status.pointer
-        attempt = status.pointer.attempt
-        own = (names.CLAIM, names.BEAT, names.PENDING)
-        spent = {names.attempt_file(attempt, suffix) for suffix in own} & set(listing)
-        if spent and _idle_seconds(folder, attempt, {}) < self.older_than:
-            return set()
-        record = Record(folder, status.pointer)
-        obsolete = leftovers.noted_files(folder, attempt, names.CLAIM, listing)
-        obsolete |= {names.STRINGS, names.SHARDINGS} & set(listing)  # A beaten rival's, perhaps.
-        obsolete -= record.family_sizes().keys()
-        wanted = views.kept_in(record)
-        is_intact = folder.map(folder.read_if_present, wanted) == list(wanted.values())
-        if not (self.dry_run or is_intact) and inspect(folder).marker == status.marker:
-            fixed = {name for name in obsolete if not names.attempt_of(name)}
-            views.publish(folder, wanted, {*wanted, *fixed})
-            views.settle(folder, status.marker, wanted)
-        return obsolete | spent
+    def _has_finished(self, folder: Folder, attempt: str, listing: Listing) -> bool:
+        """Whether the writer of the checkpoint has tidied up, or has died before it could."""
+        is_noted = attempt in names.noted_attempts(listing)
+        return not is_noted or _idle_seconds(folder, attempt, {}) >= self.older_than
+
+    def _stray_heartbeats(self, folder: Folder, listing: Listing) -> set[str]:
+        """A heartbeat that came after its claim had gone is part of no checkpoint."""
+        strays = names.attempts_with(names.BEAT, listing) - names.noted_attempts(listing)
+        old = (a for a in sorted(strays) if _idle_seconds(folder, a, {}) >= self.older_than)
+        return {names.attempt_file(attempt, names.BEAT) for attempt in old}
 
 
-def _above(name: str) -> Iterator[str]:
-    while name:
-        yield (name := dirname(name))
+def _was_published(listing: Listing) -> bool:
+    """Views follow the commit. With views and no marker, a claim is one that was copied along."""
+    has_views = not names.ORBAX_FILES.isdisjoint(listing)
+    return has_views and not names.attempts_with(names.PENDING, listing)
 
 
-def _remove_empty_temporaries(root: str, older_than: float) -> None:
-    """A kill can leave a temporary directory with no file in it, which no listing shows."""
-    for directory, subdirectories, _ in os.walk(root):
-        if names.is_temporary(os.path.basename(directory)):
-            subdirectories.clear()
-            tree = list(os.walk(directory, topdown=False))
-            with contextlib.suppress(OSError):
-                idle = time.time() - os.stat(directory).st_mtime
-                if idle >= older_than and not any(files for _, _, files in tree):
-                    for empty, _, _ in tree:
-                        os.rmdir(empty)
+def _restore_views(
+    folder: Folder, status: Status, record: Record, garbage: set[str], listing: Listing
+) -> None:
+    """Does what the committed writer would have done next."""
+    unnoted = names.attempts_with(names.RECORD, listing) - names.noted_attempts(listing)
+    if record.pointer.attempt in unnoted and len(unnoted) > 1:
+        return  # The views may be those of a checkpoint that is being copied over this one.
+    wanted = views.kept_in(record)
+    # A rival that lost may have left views that this tree lacks.
+    stale = ({names.STRINGS, names.SHARDINGS} & listing.keys()) - wanted.keys()
+    is_intact = folder.map(folder.read_if_present, wanted) == list(wanted.values())
+    if (stale or not is_intact) and inspect(folder).marker == status.marker:
+        fixed = {name for name in garbage if not names.attempt_of(name)}
+        views.publish(folder, wanted, {*wanted, *fixed, *stale})
+        views.settle(folder, status.marker, wanted)
 
 
-def _survey(root: Folder) -> tuple[dict[str, dict[str, Entry]], dict[str, dict[str, Entry]]]:
-    """The temporary folders below `root`, and the other folders that attempts wrote in."""
+def _survey(root: Folder) -> dict[str, dict[str, Entry]]:
+    """The temporary folders below `root`, and the others that attempts wrote in, with listings."""
     entries = root.entries()
-    if names.is_temporary(root.name):
-        return ({"": entries} if entries else {}), {}
-    temporary: dict[str, dict[str, Entry]] = {}
+    if names.is_disposable(root.name):
+        return {"": entries} if entries else {}
     homes: dict[str, dict[str, Entry]] = {}
+    attempts: dict[str, set[str]] = {}
+    for name in entries:
+        if temporary := [a for a in ancestors(name) if names.is_disposable(a.rpartition("/")[2])]:
+            homes[temporary[-1]] = {}
+        elif (attempt := names.attempt_of(name)) and not names.is_data(name):
+            attempts.setdefault(dirname(name), set()).add(attempt)
+    for home, found in attempts.items():
+        is_item = home and found <= attempts.get(dirname(home), set())
+        if not is_item or join(home, names.CHECKPOINT_METADATA) in entries:
+            homes[home] = {}
     for name, entry in entries.items():
-        before, suffix, after = name.partition(names.TMP_SUFFIX)
-        if suffix and "/" in after:
-            tail, _, inside = after.partition("/")
-            temporary.setdefault(before + suffix + tail, {})[inside] = entry
-        elif names.attempt_of(name):
-            home = dirname(name)
-            is_data = basename(home) == "d" and names.is_data(name)
-            homes[dirname(home) if is_data else home] = {}
-    for name, entry in entries.items():
-        for home in _above(name):
-            if home in homes:
-                homes[home][name[len(home) :].lstrip("/")] = entry
-    # An item's files are its step's business.
-    for home in sorted(homes, reverse=True):
-        step = homes.get(dirname(home), {}) if home else {}
-        at_step = {names.attempt_of(name) for name in step if "/" not in name}
-        is_item = at_step >= leftovers.attempts_in(homes[home]).keys()
-        if is_item and names.CHECKPOINT_METADATA not in homes[home]:
-            del homes[home]
-    return dict(sorted(temporary.items())), dict(sorted(homes.items()))
+        for home in homes.keys() & ancestors(name):
+            homes[home][name[len(home) :].lstrip("/")] = entry
+    return dict(sorted(homes.items()))
 
 
-def _idle_seconds(folder: Folder, attempt: str, listing: Mapping[str, Entry]) -> float:
+def _idle_seconds(folder: Folder, attempt: str, listing: Listing) -> float:
     """The time since an attempt's last sign of life."""
     suffixes = (names.CLAIM, names.BEAT, names.PENDING, names.RECORD)
-    notes = folder.map(lambda suffix: leftovers.read_note(folder, attempt, suffix), suffixes)
-    if times := [note[0] for note in notes if note]:
+    signs = [names.attempt_file(attempt, suffix) for suffix in suffixes]
+    if times := [note.time for note in folder.map(lambda n: notes.read(folder, n), signs) if note]:
         return max(0.0, time.time() - max(times))
-    files = leftovers.attempts_in(listing).get(attempt, set())
-    if names.attempts_with(names.CLAIM, files) or names.attempts_with(names.RECORD, files):
-        return _seconds_since([listing[name] for name in files])
+    if signs[0] in listing or signs[-1] in listing:
+        return _seconds_since([e for n, e in listing.items() if names.attempt_of(n) == attempt])
     return math.inf  # It has no claim, so it can never commit.
 
 

@@ -1,75 +1,87 @@
-"""Deleting a checkpoint: first un-commit it in one step, then remove its files."""
+"""Deleting a checkpoint, for `ckptfs.delete` and for retention.
 
-import os
-from collections.abc import Callable
+One storage call un-commits it: a rename of its folder, or the removal of its marker. Only then do
+its files go, so a reader sees all of it or none. A crash after that call leaves a folder named as
+trash, or a note that lists the files, from which `cleanup` finishes the work. A refusal of that
+call leaves the checkpoint as it was.
+"""
 
-from ckptfs._commit import leftovers, names
-from ckptfs._commit.lock import is_locked, refuse_locked
-from ckptfs._commit.status import State, Status, inspect, refuse_item
+import contextlib
+from collections.abc import Collection
+from dataclasses import replace
+from typing import NamedTuple
+
+from ckptfs._commit import evidence, leftovers, names, notes
+from ckptfs._commit.lock import is_locked, refuse_leased, refuse_locked
+from ckptfs._commit.ownership import Evidence, Purpose, nested_checkpoints, removable
+from ckptfs._commit.status import State, Status, examine, refuse_item
+from ckptfs._storage import events
 from ckptfs._storage.folder import Folder
-from ckptfs.errors import IncompleteCheckpointError, LockedError, NotACheckpointError
+from ckptfs.errors import IncompleteCheckpointError, LockedError, NotACheckpointError, StorageError
 
 _MOST_PASSES = 10
 
 
+class _Verdict(NamedTuple):
+    status: Status
+    found: Evidence
+    doomed: set[str]
+    nbytes: int
+
+
 def check_deletable(folder: Folder) -> Status:
     """Raises what `delete` would, and changes nothing."""
-    folder.require_writable()
-    status = inspect(folder)
-    if status.state is State.OTHER or (status.state is State.ABSENT and folder.is_file()):
-        raise NotACheckpointError(f"{folder} is not a checkpoint, so ckptfs will not delete it")
-    refuse_item(folder, status, "delete")
-    if status.state is not State.ABSENT:
-        refuse_locked(folder)
-    return status
+    return _decide(folder, Purpose.DELETE).status
 
 
 def delete(folder: Folder) -> None:
-    status = check_deletable(folder)
+    """Takes the whole folder of a checkpoint, and of anything less only what ckptfs wrote."""
+    status, found, doomed, nbytes = _decide(folder, Purpose.DELETE)
+    if status.state is not State.ABSENT:
+        with events.measured("deleted", folder.location, nbytes):
+            if not _delete_whole(folder, found, doomed):
+                _delete_until_empty(folder, found, doomed)
+
+
+def expire(folder: Folder) -> set[str]:
+    """Removes a checkpoint's own files, and returns the others, which stay in its folder."""
+    status, found, doomed, nbytes = _decide(folder, Purpose.EXPIRE)
+    if status.state is not State.COMMITTED:
+        return set()
+    with events.measured("deleted", folder.location, nbytes):
+        if not _delete_whole(folder, found, doomed):
+            _delete_in_place(folder, deletion := names.new_attempt(), found, doomed)
+            folder.delete(names.attempt_file(deletion, names.PENDING))
+    return set(found.files - doomed)
+
+
+def _decide(folder: Folder, purpose: Purpose) -> _Verdict:
+    folder.require_writable()
+    status = examine(folder)
+    if status.state is State.OTHER or (status.state is State.ABSENT and folder.is_file()):
+        raise NotACheckpointError(f"{folder} is not a checkpoint, so ckptfs will not delete it")
+    refuse_item(folder, status, "delete")
     if status.state is State.ABSENT:
-        return
-    if isinstance(folder.location, os.PathLike) and os.path.islink(folder.location):
-        return folder.delete_tree()  # Only the link goes.
-    if status.state is State.UNFINISHED and not names.is_temporary(folder.name):
-        # Nothing proves that the other files here belong to the save.
-        return _delete_in_place(folder, lambda listing: _unfinished_files(folder, listing))
-    if folder.can_be_renamed():
-        return _delete_by_rename(folder)
-    _delete_in_place(folder, lambda listing: listing)
+        return _Verdict(status, Evidence(frozenset()), set(), 0)
+    is_link = folder.is_link()
+    listing = {} if is_link else folder.entries()
+    found = evidence.without_marker(folder, evidence.gather(folder, status, listing))
+    doomed = removable(found, purpose)
+    refuse_locked(folder, found.files, doomed)
+    refuse_leased(folder, folder.children() if is_link else found.files)
+    return _Verdict(status, found, doomed, sum(listing[name].size for name in doomed))
 
 
-def _delete_by_rename(folder: Folder) -> None:
-    """Writes nothing, so it works on a full disk."""
-    trash = leftovers.move_to_trash(folder)
-    if is_locked(trash):
-        trash.rename_to(folder)
-        raise LockedError(f"{folder} was locked just now, and stays")
-    trash.delete_tree()
-
-
-def _delete_in_place(folder: Folder, choose: Callable[[set[str]], set[str]]) -> None:
-    """Deletes what `choose` picks from the listing, until a racing save has added nothing."""
+def _delete_until_empty(folder: Folder, found: Evidence, doomed: set[str]) -> None:
+    """A save that is racing with the deletion may add files."""
     deletion = names.new_attempt()
     pending = names.attempt_file(deletion, names.PENDING)
-    files = choose(set(folder.entries())) - {names.LOCK}
     for _ in range(_MOST_PASSES):
-        # Without this list, what a crash leaves could pass for an old Orbax checkpoint.
-        leftovers.write_note(folder, deletion, names.PENDING, files - {names.MARKER})
-        if is_locked(folder):
-            folder.delete(pending)
-            raise LockedError(f"{folder} was locked just now, and stays")
-        folder.delete(*files & {names.MARKER})
-        # A writer looks for its claim before it commits, and for its record afterwards.
-        writers = names.attempts_with(names.CLAIM, files)
-        claims = [names.attempt_file(attempt, names.CLAIM) for attempt in writers]
-        folder.delete(*claims)
-        sealed = writers | names.attempts_with(names.RECORD, files)
-        records = [names.attempt_file(attempt, names.RECORD) for attempt in sealed]
-        folder.delete(*records)
-        leftovers.remove(folder, files - {names.MARKER, *claims, *records})
-        files = choose(set(folder.entries())) - {names.LOCK, pending}
+        _delete_in_place(folder, deletion, found, doomed)
+        found = replace(found, files=frozenset(folder.entries()) - {pending})
+        doomed = removable(found, Purpose.DELETE)
         # Two deletions must not keep each other going with their lists.
-        if len(files) == len(names.attempts_with(names.PENDING, files)):
+        if len(doomed) == len(names.attempts_with(names.PENDING, doomed)):
             return folder.delete(pending)
     raise IncompleteCheckpointError(
         f"{folder}: files keep appearing there while it is deleted. Stop the save that writes "
@@ -77,10 +89,68 @@ def _delete_in_place(folder: Folder, choose: Callable[[set[str]], set[str]]) -> 
     )
 
 
-def _unfinished_files(folder: Folder, listing: set[str]) -> set[str]:
-    if names.MARKER in listing or not names.ORBAX_FILES.isdisjoint(listing):
-        return listing  # It was a whole checkpoint once.
-    files = set[str]().union(*leftovers.attempts_in(listing).values())
-    for attempt in names.attempts_with(names.PENDING, listing):
-        files |= leftovers.noted_files(folder, attempt, names.PENDING, listing)
-    return files
+def _delete_whole(folder: Folder, found: Evidence, doomed: set[str]) -> bool:
+    """Takes a link, or a folder in which nothing stays, in one step where that can be done."""
+    if not found.files and folder.is_link():
+        folder.delete_tree()
+        return True
+    if not (found.is_proven and doomed >= found.files and folder.can_be_renamed()):
+        return False
+    # This writes nothing, so it works on a full disk.
+    trash = leftovers.move_to_trash(folder)
+    if _is_held(trash, found):
+        trash.rename_to(folder)
+        raise LockedError(f"{folder} was locked just now, and stays")
+    first = _first_to_go(doomed)
+    try:
+        trash.delete(*first)
+    except StorageError:
+        # A folder that is write-protected can be renamed all the same.
+        with contextlib.suppress(StorageError):
+            if _is_untouched(trash, first):
+                trash.rename_to(folder)
+        raise
+    trash.delete_tree()
+    return True
+
+
+def _delete_in_place(folder: Folder, deletion: str, found: Evidence, doomed: set[str]) -> None:
+    # Without this list, what a crash leaves could pass for a copy on its way.
+    notes.write(folder, deletion, names.PENDING, doomed - {names.MARKER})
+    if _is_held(folder, found):
+        notes.retract(folder, deletion)
+        raise LockedError(f"{folder} was locked just now, and stays")
+    first = _first_to_go(doomed) if found.stands else doomed & {names.MARKER}
+    try:
+        folder.delete(*first)
+    except StorageError:
+        with contextlib.suppress(StorageError):
+            if _is_untouched(folder, first):
+                notes.retract(folder.with_retries(0), deletion)
+        raise
+    # A writer looks for its claim before it commits, and for its record afterwards.
+    writers = names.attempts_with(names.CLAIM, doomed)
+    claims = {names.attempt_file(attempt, names.CLAIM) for attempt in writers}
+    folder.delete(*claims)
+    sealed = writers | names.attempts_with(names.RECORD, doomed)
+    records = {names.attempt_file(attempt, names.RECORD) for attempt in sealed}
+    folder.delete(*records)
+    leftovers.remove(folder, doomed - first - claims - records)
+
+
+def _first_to_go(doomed: set[str]) -> set[str]:
+    """The marker, or for a checkpoint of Orbax's that has none, any one file."""
+    return {names.MARKER} if names.MARKER in doomed else set(sorted(doomed)[:1])
+
+
+def _is_untouched(folder: Folder, first: Collection[str]) -> bool:
+    return all(map(folder.with_retries(0).exists, first))
+
+
+def _is_held(folder: Folder, found: Evidence) -> bool:
+    try:
+        refuse_leased(folder, folder.children())
+    except LockedError:
+        return True
+    doomed_too = sorted(nested_checkpoints(found)) if found.is_proven else []
+    return is_locked(folder) or any(is_locked(folder / name) for name in doomed_too)

@@ -1,23 +1,39 @@
-"""Recognising, by names alone, the checkpoints that Orbax wrote."""
+"""Recognising the checkpoints that Orbax wrote. This is all that `_commit` knows of their insides.
 
-from collections.abc import Collection
+There are two standards. For reading, a folder need only look like a checkpoint, since the reader
+will say what is wrong with it. Nothing is deleted, and no folder counts as a step, until its
+metadata has been parsed.
+"""
+
+import contextlib
+import io
+import json
+import re
+from collections.abc import Collection, Iterator
+from typing import Any
 
 from ckptfs._commit import names
+from ckptfs._model.documents import parsing
 from ckptfs._storage.folder import Folder
-from ckptfs._storage.keys import basename, dirname
-from ckptfs.errors import NotFoundError, OutOfRangeError
-
-_MSGPACK_CONTAINERS = frozenset([*range(0x80, 0xA0), *range(0xDC, 0xE0)])
-_STORE_FOLDERS = ("d/", f"{names.ARRAY_METADATA}/", "ocdbt.process_")
-_MOST_BARE_ITEMS = 64
+from ckptfs._storage.keys import ancestors, dirname
+from ckptfs.errors import CorruptCheckpointError, NotFoundError, OutOfRangeError
 
 JSON_ITEM_FILES = ("metadata", "data.json", "metrics")
 
+_MSGPACK_CONTAINERS = frozenset([*range(0x80, 0xA0), *range(0xDC, 0xE0)])
+_HEAD_BYTES = 64 << 10
+_MOST_BARE_ITEMS = 64
+_METADATA_FIELDS = {"init_timestamp_nsecs", "commit_timestamp_nsecs", "item_handlers"}
+_STORE_FILE = re.compile(
+    rf"(ocdbt\.process_\w+/)?(d/[0-9a-f]{{32}}|manifest\.ocdbt)|{names.ARRAY_METADATA}/process_\d+"
+)
+_CHUNK_FILE = re.compile(r"\.zarray|\.zattrs|zarr\.json|c(/\d+)*|\d+([./]\d+)*")
+
 
 def visible(folder: Folder) -> set[str]:
-    """The names in a folder, less litter. Without listing, the well-known ones that exist."""
+    """The names in a folder, less litter and annotations. With no listing, the known ones."""
     if folder.capabilities.listable:
-        return {name for name in folder.children() if not names.is_litter(name)}
+        return {n for n in folder.children() if not (names.is_litter(n) or names.is_annotation(n))}
     known = [*names.ORBAX_FILES, *JSON_ITEM_FILES, names.MARKER]
     found = folder.map(folder.exists, known)
     return {name for name, exists in zip(known, found, strict=True) if exists}
@@ -31,11 +47,9 @@ def peek(folder: Folder, name: str, length: int) -> bytes:
 
 
 def holds_tree(folder: Folder, children: Collection[str]) -> bool:
-    if names.TREE_METADATA in children:
-        return True
-    # TensorFlow keeps a text file of the same name.
-    first = peek(folder, names.AGGREGATE, 1) if names.AGGREGATE in children else b""
-    return bool(first) and first[0] in _MSGPACK_CONTAINERS
+    return names.TREE_METADATA in children or (
+        names.AGGREGATE in children and is_msgpack_tree(folder)
+    )
 
 
 def is_checkpoint(folder: Folder, children: Collection[str]) -> bool:
@@ -48,32 +62,140 @@ def is_checkpoint(folder: Folder, children: Collection[str]) -> bool:
 
 def holds_bare_items(folder: Folder, children: Collection[str]) -> bool:
     """Tells whether a folder looks like a step of an old release, which has only item folders."""
-    items = [name[:-1] for name in children if name.endswith("/")]
+    items = _subfolders(children)
     files = {name for name in children if not name.endswith("/") and not names.attempt_of(name)}
     if files - {names.MARKER, names.LOCK} or len(items) > _MOST_BARE_ITEMS:
         return False
     if any(map(names.looks_like_step, items)):
         return False
     contents = folder.map(lambda item: visible(folder / item), items)
-    return not any(names.CHECKPOINT_METADATA in inside for inside in contents) and any(
-        holds_tree(folder / item, inside) for item, inside in zip(items, contents, strict=True)
-    )
+    # An item that ckptfs wrote is never bare: it was copied here alone, or its step is on its way.
+    if any(
+        names.CHECKPOINT_METADATA in c or names.attempts_with(names.RECORD, c) for c in contents
+    ):
+        return False
+    return any(holds_tree(folder / item, c) for item, c in zip(items, contents, strict=True))
 
 
-def files_of_checkpoint(listing: Collection[str]) -> set[str]:
-    """Picks, from all the files in a checkpoint's folder, those that belong to Orbax's layout."""
-    nested = tuple(
-        f"{dirname(name)}/" for name in listing if name.endswith(f"/{names.CHECKPOINT_METADATA}")
-    )
-    if names.GATES.isdisjoint(listing):
-        folders: tuple[str, ...] = ("",)  # Every subfolder is an item.
-    else:
-        arrays = (name for name in listing if basename(name) in (".zarray", "zarr.json"))
-        folders = (*_STORE_FOLDERS, *(f"{dirname(name)}/" for name in arrays))
-    return {
-        name
-        for name in listing
-        if name in names.ORBAX_FILES
-        or ("/" in name and name.startswith(folders) and not name.startswith(nested))
-        if not names.attempt_of(name)
-    }
+def is_proven(folder: Folder, children: Collection[str]) -> bool:
+    """Tells whether something that looks like a checkpoint parses as one."""
+    fields = _json_object(folder, names.CHECKPOINT_METADATA, children)
+    if fields is not None and (fields.keys() & _METADATA_FIELDS or names.V1_MARKER in children):
+        return True
+    if _array_names(folder, children) is not None:
+        return True
+    items = [folder / name for name in _subfolders(children)[:_MOST_BARE_ITEMS]]
+    is_step = names.GATES.isdisjoint(children) and names.CHECKPOINT_METADATA not in children
+    return is_step and any(_array_names(item, visible(item)) is not None for item in items)
+
+
+def has_many_signs(children: Collection[str]) -> bool:
+    """Tells a checkpoint whose metadata is damaged from a folder with one unlucky name."""
+    signs = {*names.ORBAX_FILES, names.MARKER, f"{names.ARRAY_METADATA}/", "ocdbt.process_0/"}
+    return len(signs.intersection(children)) > 1
+
+
+def files_of_checkpoint(
+    folder: Folder, listing: Collection[str], attempts: Collection[str]
+) -> set[str]:
+    """Picks, from all the files in a checkpoint's folder, those that its metadata accounts for.
+
+    `attempts` wrote it, if it is one of ours whose record cannot be read.
+    """
+    below: dict[str, set[str]] = {}
+    for first, slash, rest in (name.partition("/") for name in listing):
+        if slash:
+            below.setdefault(first, set()).add(rest)
+    found = _files_of_tree(folder, listing, attempts)
+    if not names.GATES.isdisjoint(listing):
+        return found
+    fields = _json_object(folder, names.CHECKPOINT_METADATA, listing) or {}
+    handlers = fields.get("item_handlers")
+    for item, inside in below.items():
+        is_named = isinstance(handlers, dict) and item in handlers
+        if names.CHECKPOINT_METADATA in inside or (handlers and not is_named and item != "metrics"):
+            continue
+        is_ours = any(names.attempt_of(name) in attempts for name in inside)
+        values = inside & set(JSON_ITEM_FILES)
+        if is_ours or _array_names(folder / item, inside) is not None:
+            own = _files_of_tree(folder / item, inside, attempts)
+        elif values and (is_named or names.MARKER in inside or values & {item, "metadata"}):
+            own = values
+        elif is_named:
+            own = inside  # Only its own handler knows which files it wrote.
+        else:
+            continue
+        found |= {f"{item}/{name}" for name in own | (inside & {names.MARKER})}
+    return found
+
+
+def _files_of_tree(folder: Folder, files: Collection[str], attempts: Collection[str]) -> set[str]:
+    arrays = _array_names(folder, files)
+    is_tree = not names.GATES.isdisjoint(files)
+
+    def is_own(name: str) -> bool:
+        if attempt := names.attempt_of(name):
+            return attempt in attempts and dirname(name) in ("", "d")
+        if name == names.AGGREGATE:  # Beside other metadata, a file of this name may be anything.
+            return is_msgpack_tree(folder)
+        if name in names.ORBAX_FILES or (is_tree and _STORE_FILE.fullmatch(name)):
+            return True
+        holders = (above for above in ancestors(name) if arrays and above in arrays)
+        return any(_CHUNK_FILE.fullmatch(name[len(above) :].lstrip("/")) for above in holders)
+
+    return set(filter(is_own, files))
+
+
+def _array_names(folder: Folder, files: Collection[str]) -> set[str] | None:
+    """The folders that a tree's arrays may have. None if no tree's structure parses here."""
+    with contextlib.suppress(CorruptCheckpointError, NotFoundError), parsing(folder):
+        if (fields := _json_object(folder, names.TREE_METADATA, files)) is not None:
+            entries = fields["tree_metadata"].values()
+            return {".".join(str(key["key"]) for key in e["key_metadata"]) for e in entries}
+        if names.AGGREGATE in files and is_msgpack_tree(folder):
+            import msgpack
+
+            tree = msgpack.unpackb(
+                folder.read(names.AGGREGATE), strict_map_key=False, ext_hook=lambda *_: None
+            )
+            return {text.rpartition("://")[2].rstrip("/") for text in _strings(tree)} - {""}
+    return None
+
+
+def is_msgpack_tree(folder: Folder, name: str = names.AGGREGATE) -> bool:
+    """Parses a file's beginning, since a pickle has the first byte of an empty map."""
+    head = peek(folder, name, _HEAD_BYTES)
+    is_cut = bool(head)
+    with contextlib.suppress(NotFoundError):
+        head = head or folder.read(name)
+    if not head or head[0] not in _MSGPACK_CONTAINERS:
+        return False
+    import msgpack
+
+    unpacker = msgpack.Unpacker(io.BytesIO(head))
+    try:
+        unpacker.skip()
+    except msgpack.OutOfData:
+        return True  # It goes on, or else it is truncated, which the reader will report.
+    except ValueError as error:
+        return isinstance(error, msgpack.StackError)
+    return not is_cut and unpacker.tell() == len(head)
+
+
+def _json_object(folder: Folder, name: str, files: Collection[str]) -> dict[str, Any] | None:
+    with contextlib.suppress(CorruptCheckpointError, NotFoundError), parsing(name):
+        if name in files and isinstance(fields := json.loads(folder.read(name)), dict):
+            return fields
+    return None
+
+
+def _strings(node: object) -> Iterator[str]:
+    if isinstance(node, str):
+        yield node
+    elif isinstance(node, dict | list):
+        for child in node.values() if isinstance(node, dict) else node:
+            yield from _strings(child)
+
+
+def _subfolders(children: Collection[str]) -> list[str]:
+    return sorted(name[:-1] for name in children if name.endswith("/"))

@@ -1,9 +1,27 @@
-"""Locks that keep a checkpoint from being deleted or overwritten."""
+"""Locks that keep a checkpoint from being deleted or overwritten.
 
-from ckptfs._commit import names
-from ckptfs._commit.status import State, inspect
+A locker writes its lock and then looks for a deletion. A deleter announces itself, by a note or a
+rename, and then looks for the lock. So of the two, at most one succeeds. A lease works the same
+way, but is one reader's own, runs out unless it is renewed, and lets an overwrite through.
+"""
+
+import contextlib
+import time
+from collections.abc import Collection, Iterator
+
+from ckptfs._commit import names, notes
+from ckptfs._commit.ownership import locks_against
+from ckptfs._commit.status import Status, examine, inspect, is_item
+from ckptfs._model.documents import to_json
 from ckptfs._storage.folder import Folder
-from ckptfs.errors import IncompleteCheckpointError, LockedError, NotFoundError
+from ckptfs._storage.threads import repeating
+from ckptfs.errors import (
+    IncompleteCheckpointError,
+    InvalidArgumentError,
+    LockedError,
+    NotFoundError,
+    StorageError,
+)
 
 
 def is_locked(folder: Folder) -> bool:
@@ -14,30 +32,77 @@ def is_locked(folder: Folder) -> bool:
     return folder.capabilities.listable and bool(inside.children())
 
 
-def refuse_locked(folder: Folder) -> None:
-    if is_locked(folder):
-        raise LockedError(f"{folder} is locked; release it with ckptfs.utils.unlock")
+def refuse_locked(folder: Folder, files: Collection[str], doomed: Collection[str]) -> None:
+    """Raises if the folder is locked, or anything in it that would lose a `doomed` file."""
+    for name in [""] * is_locked(folder) + locks_against(files, doomed):
+        raise LockedError(f"{folder / name} is locked; release it with ckptfs.utils.unlock")
+
+
+def refuse_leased(folder: Folder, files: Collection[str]) -> None:
+    """Raises if a reader holds one of the leases among these files, and it has not run out."""
+    for name in sorted(filter(names.is_lease, files)):
+        if (lease := notes.read(folder, name)) and lease.time > time.time():
+            raise LockedError(
+                f"{folder} is being read by a program that follows its run. If that has died, "
+                f"its lease ends in {lease.time - time.time():.0f} s"
+            )
+
+
+@contextlib.contextmanager
+def leased(folder: Folder, status: Status, seconds: float) -> Iterator[None]:
+    """Holds a checkpoint during the block, and for at most `seconds` after this process dies."""
+    name = names.LEASE + names.new_attempt()
+
+    def lease() -> bytes:
+        return to_json({"time": time.time() + seconds})
+
+    hold(folder, status, name, lease())
+    try:
+        with repeating(lambda: folder.write(name, lease()), max(1.0, seconds / 6)):
+            yield
+    finally:
+        with contextlib.suppress(StorageError):  # It runs out by itself.
+            folder.with_retries(1).delete(name)
 
 
 def lock(folder: Folder) -> None:
-    """Locks a checkpoint. A deletion under way either sees the lock or makes this fail."""
     folder.require_writable()
-    checkpoints = (State.COMMITTED, State.UNMARKED)
-    if inspect(folder).state not in checkpoints:
+    status = examine(folder)
+    if is_item(folder, status):
+        raise InvalidArgumentError(
+            f"cannot lock {folder}: it is one item of {folder.parent}. Lock that step instead"
+        )
+    if not status.holds_checkpoint:
         raise NotFoundError(f"{folder} is not a committed checkpoint, so it cannot be locked")
-    # A lock that is there already may be about to fail, so it proves nothing.
-    if is_new := not is_locked(folder):
-        folder.write(names.LOCK, b"")
-    deleting = names.attempts_with(names.PENDING, folder.children())
+    hold(folder, status, None if is_locked(folder) else names.LOCK, b"")
+
+
+def hold(folder: Folder, before: Status, name: str | None, content: bytes) -> None:
+    """Writes a file that deleters respect, and raises unless that came in time.
+
+    A lock that is there already may be about to fail, so with no `name` this still looks.
+    """
+    failure = None
+    try:
+        if name:
+            folder.write(name, content)
+    except StorageError as error:
+        failure = error
+    deleting = notes.pending_attempts(folder, folder.children())
     status = inspect(folder)
     if status.pointer:
         deleting.discard(status.pointer.attempt)
-    if deleting or status.state not in checkpoints:
-        if is_new:
-            folder.delete(names.LOCK)
-        raise IncompleteCheckpointError(
-            f"{folder} is being deleted. If that deletion was cut short, run ckptfs.cleanup"
-        )
+    if status.holds_checkpoint and not deleting:
+        if failure is None:
+            return
+        raise failure
+    with contextlib.suppress(StorageError):
+        folder.delete(*filter(None, [name]))
+    if status.state is before.state:
+        fate = "is being deleted. If that deletion was cut short, run ckptfs.cleanup"
+    else:
+        fate = "went away while it was being locked: it was deleted, or is being deleted"
+    raise IncompleteCheckpointError(f"{folder} {fate}") from failure
 
 
 def unlock(folder: Folder) -> None:

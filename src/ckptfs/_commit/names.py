@@ -2,16 +2,17 @@
 
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
-from ckptfs._storage.keys import basename
+from ckptfs._storage.keys import PLACEHOLDER, basename
 
 MARKER = "commit_success.txt"
 ITEM_MARKER_TEXT = b"This item is complete."
 LOCK = "LOCKED"
 TMP_SUFFIX = ".orbax-checkpoint-tmp"
 TRASH_SUFFIX = "-deleted"
-PLACEHOLDER = ".ckptfs-folder"
+LATER_METRICS = "ckptfs-metrics.json"
+LEASE = "ckptfs-lease-"
 
 TREE_METADATA = "_METADATA"
 CHECKPOINT_METADATA = "_CHECKPOINT_METADATA"
@@ -31,9 +32,13 @@ ORBAX_FILES = GATES | {CHECKPOINT_METADATA, SHARDINGS, STRINGS, V1_MARKER, V1_DE
 CLAIM = "claim"  # Written first and once. The attempt may commit only while it stands.
 BEAT = "beat"  # The heartbeat. Rewriting the claim instead could undo its removal.
 RECORD = "record"  # Also the seal: once it exists, the commit may follow at any moment.
-PENDING = "pending"  # Lists fixed names that are garbage unless a commit owns them.
+PENDING = "pending"  # Lists the files that a deletion takes, or a writer's fixed names.
+EVICTED = "evicted"  # Stands in for a claim that was taken away, until the files are gone.
+_NOTES = (CLAIM, PENDING, EVICTED)
 
-_ATTEMPT_FILE = re.compile(r"ckptfs-([0-9a-f]{16})\.(claim|beat|record|pending|index|[0-9.]+data)")
+_ATTEMPT_FILE = re.compile(
+    r"ckptfs-([0-9a-f]{16})\.(claim|beat|record|pending|evicted|index|[0-9.]+data)"
+)
 _LITTER = re.compile(
     rf"\.DS_Store|Thumbs\.db|desktop\.ini|\._.*|.*_\$folder\$|\.(git)?keep|{re.escape(PLACEHOLDER)}"
 )
@@ -64,6 +69,16 @@ def attempts_with(suffix: str, names: Iterable[str]) -> set[str]:
     return {match[1] for match in matches if match and match[2] == suffix}
 
 
+def noted_attempts(names: Collection[str]) -> set[str]:
+    """The attempts of which a note directly in the folder shows that they are or were at work."""
+    matches = (_ATTEMPT_FILE.fullmatch(name) for name in names)
+    return {match[1] for match in matches if match and match[2] in _NOTES}
+
+
+def is_note(name: str) -> bool:
+    return name.endswith(_NOTES) and attempt_of(name) is not None
+
+
 def temporary_name(name: str, attempt: str) -> str:
     return f"{name}{TMP_SUFFIX}-{attempt}"
 
@@ -76,6 +91,20 @@ def attempts_naming(temporary: str) -> set[str]:
 
 def is_temporary(name: str) -> bool:
     return TMP_SUFFIX in name
+
+
+def is_disposable(name: str) -> bool:
+    """Tells whether a temporary name is just as a save or a deletion made it, and not a person."""
+    return bool(re.fullmatch(rf".+{re.escape(TMP_SUFFIX)}(-[0-9a-f]+)?({TRASH_SUFFIX})?", name))
+
+
+def is_lease(name: str) -> bool:
+    return bool(re.fullmatch(rf"{LEASE}[0-9a-f]{{16}}", name))
+
+
+def is_annotation(name: str) -> bool:
+    """Tells whether a file is one that readers add to a checkpoint after its commit."""
+    return name == LATER_METRICS or is_lease(name)
 
 
 def is_litter(name: str) -> bool:

@@ -1,76 +1,59 @@
-"""The rename and marker protocols, and the choice between them."""
+"""The rename and marker protocols, and the choice between them. `attempt` has the steps they share.
+
+By rename, a save builds the whole checkpoint in a temporary folder, and no other is involved until
+the rename. By marker, it writes into the final folder, beside the checkpoint that it replaces and
+any rival. That is safe because every file that it writes before the commit has the attempt's id in
+its name. The files with fixed names, which only Orbax reads, follow the commit. Plain zarr chunks
+have fixed names too, so an attempt that writes those tolerates no company at all.
+"""
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Collection
 
-from ckptfs._commit import foreign, leftovers, names, views
+from ckptfs._commit import evidence, leftovers, names, notes, views
 from ckptfs._commit.attempt import Attempt, explain
+from ckptfs._commit.destination import Destination, check_destination
 from ckptfs._commit.lock import refuse_locked
-from ckptfs._commit.record import Record, Sealed
-from ckptfs._commit.status import State, Status, inspect, refuse_item
+from ckptfs._commit.ownership import Evidence, Purpose, removable
+from ckptfs._commit.record import Sealed
+from ckptfs._commit.status import inspect
 from ckptfs._storage.folder import Folder
 from ckptfs.errors import (
     AlreadyExistsError,
-    CheckpointError,
     IncompleteCheckpointError,
-    InvalidArgumentError,
-    NotACheckpointError,
+    NotFoundError,
     StorageError,
     UnsupportedError,
 )
 
 
-def begin(folder: Folder, overwrite: bool, fixed_names: Collection[str] = ()) -> Attempt:
+def begin(
+    folder: Folder, overwrite: bool, fixed_names: Collection[str] = (), items: Collection[str] = ()
+) -> Attempt:
     """Checks the destination and chooses the protocol. Nothing is written until `with`.
 
     `fixed_names` are the files or subfolders that the caller will write under names that are not
-    unique to the attempt.
+    unique to the attempt, and `items` the subfolders that will get views.
     """
-    folder.require_writable()
-    if names.is_temporary(folder.name):
-        raise InvalidArgumentError(
-            f"{folder}: {names.TMP_SUFFIX!r} is reserved for unfinished saves"
-        )
-    children, is_file = folder.together(folder.children, folder.is_file)
-    if is_file:
-        raise AlreadyExistsError(f"{folder} is a file; a checkpoint needs a folder")
-    status = inspect(folder) if children else Status(State.ABSENT)
-    if status.state is State.OTHER:
-        raise (NotACheckpointError if overwrite else AlreadyExistsError)(
-            f"{folder} already holds files that are not a checkpoint, and ckptfs never "
-            "replaces those. Save to a new folder"
-        )
-    if status.state not in (State.ABSENT, State.UNFINISHED):
-        if not overwrite:
-            raise AlreadyExistsError(f"{folder} already holds a checkpoint;").with_hint(
-                "pass overwrite=True", command="pass --overwrite"
-            )
-        if fixed_names:
-            raise UnsupportedError(
-                f"{folder}: layout='zarr' has fixed chunk names, so it cannot overwrite safely. "
-                "Save to a new folder, or use the default layout"
-            )
-        refuse_item(folder, status, "overwrite")
-        refuse_locked(folder)
+    destination = check_destination(folder, overwrite, fixed_names, items)
     # An empty local directory may be a mount point or a link, or have permissions of its own.
-    if not children and folder.can_be_renamed() and not folder.exists_on_disk():
+    if destination.is_empty and folder.can_be_renamed() and not folder.exists_on_disk():
         return _ByRename(folder)
-    return _ByMarker(folder, status, set(folder.entries()) if children else set(), fixed_names)
+    return _ByMarker(folder, destination, fixed_names)
 
 
 class _ByRename(Attempt):
-    """Builds the whole checkpoint in a temporary folder and renames that."""
-
     def __init__(self, folder: Folder) -> None:
         super().__init__(folder)
         self.work = folder.parent / names.temporary_name(folder.name, self.id)
 
     def _claim(self) -> None:
-        leftovers.write_note(self.work, self.id, names.CLAIM)
+        notes.write(self.work, self.id, names.CLAIM)
 
-    def _prepare(self, sealed: Sealed, marker: bytes) -> None:
-        views.write_all(self.work, {**sealed.blobs, **sealed.views, names.MARKER: marker})
+    def _files_before_commit(self, sealed: Sealed, marker: bytes) -> dict[str, bytes]:
+        return {**sealed.blobs, **sealed.views, names.MARKER: marker}
 
     def _switch(self, marker: bytes) -> None:
         self.work.with_retries(0).rename_to(self.folder)
@@ -84,50 +67,60 @@ class _ByRename(Attempt):
 
 
 class _ByMarker(Attempt):
-    """Writes beside whatever is there, and commits by writing the marker."""
-
-    def __init__(
-        self, folder: Folder, status: Status, listing: set[str], fixed_names: Collection[str]
-    ) -> None:
-        super().__init__(folder, status.marker)
-        self._listing = listing
-        self._fixed_names = fixed_names
-        self._obsolete = _superseded(folder, status, listing)
-        unfinished = status.state is State.UNFINISHED
-        self._overwrites = not unfinished and status.state is not State.ABSENT
-        self._rivals = set(leftovers.attempts_in(listing)) if unfinished else set()
+    def __init__(self, folder: Folder, found: Destination, fixed_names: Collection[str]) -> None:
+        super().__init__(folder, found.marker)
+        self._fixed_names, self._overwrites = fixed_names, found.evidence.stands
+        self._listing, self._obsolete = found.evidence.files, found.obsolete
+        self._is_blind = False
+        """Whether the marker was replaced with no swap, and so perhaps a rival's."""
+        self._no_rivals: set[str] = set()
+        """Attempts that were here with no claim before the commit: copies, for all we know."""
 
     def _claim(self) -> None:
-        leftovers.write_note(self.work, self.id, names.CLAIM, self._obsolete)
+        # If this writer dies after its commit, the list tells a cleanup what it would have deleted.
+        notes.write(self.work, self.id, names.CLAIM, self._obsolete)
         if self._fixed_names:
-            leftovers.write_note(self.work, self.id, names.PENDING, self._fixed_names)
-            self._refuse_company()
+            notes.write(self.work, self.id, names.PENDING, self._fixed_names)
+            self._refuse_company(self.folder.entries(), ())
             views.take_down(self.folder, self._obsolete)
-            self._listing -= self._obsolete
-            self._obsolete = set()
+            self._listing, self._obsolete = self._listing - self._obsolete, set()
 
-    def _prepare(self, sealed: Sealed, marker: bytes) -> None:
-        views.write_all(self.work, sealed.blobs)
+    def _files_before_commit(self, sealed: Sealed, marker: bytes) -> dict[str, bytes]:
+        return sealed.blobs
+
+    def _check_company(self, listing: Collection[str], sealed: Sealed) -> None:
         if self._fixed_names:
-            self._refuse_company(sealed.data)
+            self._refuse_company(listing, sealed.data)
         if self._overwrites:
-            refuse_locked(self.folder)  # Writing may have taken hours.
+            refuse_locked(self.folder, listing, self._obsolete)  # Writing may have taken hours.
+            self._no_rivals = _sealed_without_note(listing) - names.noted_attempts(self._listing)
+            is_new = self._no_rivals - _sealed_without_note(self._listing)
+            if is_new and (current := inspect(self.folder).pointer):
+                self._no_rivals.discard(current.attempt)
 
-    def _refuse_company(self, written: Collection[str] = ()) -> None:
+    def _refuse_company(self, listing: Collection[str], written: Collection[str]) -> None:
         """Fixed names cannot be shared, so any sign of another live writer ends this attempt."""
-        listing = self.folder.entries().keys()
-        others = leftovers.attempts_in(listing)
-        others.pop(self.id, None)
-        changed = others != leftovers.attempts_in(self._listing)
-        if changed or names.MARKER in listing or not listing >= set(written):
+
+        def of_others(files: Collection[str]) -> set[str]:
+            return {name for name in files if names.attempt_of(name) not in (None, self.id)}
+
+        changed = of_others(listing) != of_others(self._listing)
+        if changed or names.MARKER in listing or not set(listing) >= set(written):
             raise AlreadyExistsError(f"{self.folder}: another save or a cleanup is at work there")
 
     def _switch(self, marker: bytes) -> None:
-        creates = self._previous_marker is None
-        exclusive = creates and self.folder.capabilities.exclusive_create
-        if creates and not exclusive and self.folder.exists(names.MARKER):
-            raise AlreadyExistsError(names.MARKER)
-        self.folder.with_retries(0).write(names.MARKER, marker, if_absent=exclusive)
+        folder, previous = self.folder.with_retries(0), self._previous_marker
+        if previous is None:
+            exclusive = folder.capabilities.exclusive_create
+            if not exclusive and self.folder.exists(names.MARKER):
+                raise AlreadyExistsError(names.MARKER)
+            return folder.write(names.MARKER, marker, if_absent=exclusive)
+        with contextlib.suppress(UnsupportedError):
+            if folder.compare_and_swap(names.MARKER, previous, marker):
+                return
+            raise NotFoundError(f"the {names.MARKER} that this save was to replace")
+        self._is_blind = True
+        folder.write(names.MARKER, marker)
 
     def _finish(self, sealed: Sealed, marker: bytes, spent: list[str]) -> None:
         obsolete = self._obsolete - sealed.data.keys()
@@ -146,11 +139,12 @@ class _ByMarker(Attempt):
 
         def tidy(folder: Folder) -> None:
             folder.delete(*unique)
-            for rival in sorted(self._rivals):
-                if leftovers.evict(folder, rival):
-                    leftovers.remove(folder, leftovers.attempts_in(self._listing)[rival])
+            if not self._overwrites:
+                self._remove_beaten(folder)
             pending = [self._file(names.PENDING)] if self._fixed_names else []
             folder.delete(*{*spent, *pending, self._file(names.CLAIM)})
+            if self._is_blind:
+                self._remove_displaced(folder)
 
         def tidy_and_confirm(folder: Folder) -> None:
             current, has_record, _ = folder.together(
@@ -163,46 +157,61 @@ class _ByMarker(Attempt):
 
         self._tidy(tidy if self._file(names.RECORD) in spent else tidy_and_confirm)
 
-    def _give_way(self, folder: Folder, sealed: Sealed, marker: bytes) -> None:
-        """Deals with an overwrite or a deletion that came while we were committing.
+    def _remove_beaten(self, folder: Folder) -> None:
+        """The saves that were unfinished here when this one began can never commit now."""
+        for rival in sorted(names.noted_attempts(self._listing)):
+            if leftovers.evict(folder, rival):
+                files = removable(Evidence(self._listing), Purpose.COLLECT, [rival])
+                leftovers.remove(folder, files, [rival])
 
-        An overwrite takes our record only after our marker. So if the marker is there now, the
-        record went to a deletion, between our look at the claim and our commit.
+    def _remove_displaced(self, folder: Folder) -> None:
+        """Without a swap two overwrites may both commit, and neither lists the other's files.
+
+        Each removes its claim and then looks. So the last to look finds the earlier commit, which
+        may be its own, with no claim and no marker. No cleanup could tell that from a copy.
+        """
+        listing = frozenset(folder.entries())
+        if displaced := _sealed_without_note(listing) - self._no_rivals:
+            current = inspect(folder).pointer
+            displaced -= {current.attempt} if current else displaced
+            claims = {names.attempt_file(attempt, names.CLAIM) for attempt in displaced}
+            files = removable(Evidence(listing | claims), Purpose.COLLECT, displaced)
+            leftovers.remove(folder, files - claims)
+
+    def _give_way(self, folder: Folder, sealed: Sealed, marker: bytes) -> None:
+        """Follows a commit after which the marker was another's, or the record was gone.
+
+        If another save has replaced this one, all is well, except that our views may have landed on
+        top of its own. An overwrite takes our record only after it has taken our marker, so a
+        marker of ours with no record means a deletion that came just before our commit. That
+        marker points to nothing, and is taken back.
         """
         try:
             current = folder.read_if_present(names.MARKER)
             if current == marker:
                 folder.delete(names.MARKER)
             views.settle(folder, marker, sealed.views)
-            if current not in (marker, None):
+            if current is not None and not marker.startswith(current):
                 return
-            views.take_down(folder, [*sealed.blobs, *sealed.data])
+            if current in (marker, None):
+                views.take_down(folder, [*sealed.blobs, *sealed.data])
         except StorageError as error:
             raise IncompleteCheckpointError(
                 f"{folder} was replaced or deleted while it was being saved"
             ) from error
+        if current not in (marker, None):
+            raise IncompleteCheckpointError(f"{folder}: the storage cut {names.MARKER} short")
         raise IncompleteCheckpointError(f"{folder} was deleted while it was being saved")
 
     def _abandon(self, work: Folder) -> None:
         if not self._may_have_committed:
-            leftovers.remove(work, leftovers.garbage_of(work, self.id, work.entries()))
+            listing = {*work.entries(), self._file(names.CLAIM)}  # Even if that was taken away.
+            if self._fixed_names:
+                found = evidence.gather(work, inspect(work), listing)
+            else:
+                found = Evidence(frozenset(listing))
+            leftovers.remove(work, removable(found, Purpose.COLLECT, [self.id]))
 
 
-def _superseded(folder: Folder, status: Status, listing: set[str]) -> set[str]:
-    """The files that a successful commit makes useless. Anything else in the folder stays."""
-    if status.state is State.UNFINISHED:
-        pending = (
-            leftovers.noted_files(folder, attempt, names.PENDING, listing)
-            for attempt in names.attempts_with(names.PENDING, listing)
-        )
-        return (listing & names.ORBAX_FILES).union(*pending)
-    if status.pointer is None:
-        return foreign.files_of_checkpoint(listing)
-    attempt = status.pointer.attempt
-    try:
-        files = Record(folder, status.pointer).family_sizes().keys() & listing
-    except CheckpointError:
-        files = foreign.files_of_checkpoint(listing)
-    # Its claim, if it is still there, lists what it had yet to delete itself.
-    unfinished = leftovers.noted_files(folder, attempt, names.CLAIM, listing)
-    return files | unfinished | leftovers.attempts_in(listing).get(attempt, set())
+def _sealed_without_note(listing: Collection[str]) -> set[str]:
+    return names.attempts_with(names.RECORD, listing) - names.noted_attempts(listing)

@@ -6,11 +6,12 @@ other tools read. Views are published only after the commit, and can be restored
 
 from __future__ import annotations
 
+import functools
 import hashlib
+import itertools
 import json
-import os
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
@@ -24,8 +25,9 @@ from ckptfs._model.documents import (
     parsing,
     to_json,
 )
+from ckptfs._storage.base import Entry
 from ckptfs._storage.folder import Folder
-from ckptfs._storage.keys import dirname, is_key
+from ckptfs._storage.keys import ancestors, is_key
 from ckptfs.errors import (
     CheckpointError,
     CorruptCheckpointError,
@@ -107,7 +109,7 @@ class Draft:
     blobs: dict[str, bytes] = field(default_factory=dict)
     """Files with unique names, written along with the record."""
     views: dict[str, bytes] = field(default_factory=dict)
-    info: dict[str, Any] = field(default_factory=dict)
+    info: dict[str, object] = field(default_factory=dict)
     """JSON that can be read without the body."""
     body: bytes = b""
     items: dict[str, Draft] = field(default_factory=dict)
@@ -184,11 +186,15 @@ class Record:
         own = self.pointer.header_bytes + self.pointer.body_bytes + sum(views.values())
         return {**self.data, **blobs, **views, self.pointer.record_name: own}
 
+    @functools.cached_property
+    def _item_records(self) -> list[Record]:
+        return self.folder.map(lambda n: Record(self.folder / n, self.items[n]), self.items)
+
     def family(self) -> Iterator[tuple[str, Record]]:
         """This record and those of its items, each with the prefix of its names."""
         yield "", self
-        for name, pointer in self.items.items():
-            yield f"{name}/", Record(self.folder / name, pointer)
+        for name, record in zip(self.items, self._item_records, strict=True):
+            yield f"{name}/", record
 
     def family_sizes(self) -> dict[str, int]:
         return {
@@ -197,16 +203,33 @@ class Record:
             for name, size in record.sizes.items()
         }
 
+    def has_data(self, listing: Mapping[str, Entry]) -> bool:
+        """Whether every file but the views is there, with its full size."""
+        return all(
+            (entry := listing.get(prefix + name)) and entry.size == size
+            for prefix, record in self.family()
+            for name, size in record.sizes.items()
+            if name not in record.views
+        )
+
     def read_views(self) -> dict[str, bytes]:
         """The copies kept in the record, if writing them back stays inside the checkpoint."""
-        if isinstance(self.folder.location, os.PathLike):
-            root = os.path.realpath(self.folder.location)
-            for parent in {*map(dirname, self.views), *self.items} - {""}:
-                if os.path.realpath(path := os.path.join(root, parent)) != path:
-                    raise CorruptCheckpointError(
-                        f"{self.folder / parent} is behind a symlink, so nothing is restored there"
-                    )
+        for parent in sorted({above for name in self.views for above in ancestors(name)} - {""}):
+            if (self.folder / parent).is_link():
+                raise CorruptCheckpointError(
+                    f"{self.folder / parent} is a symlink, so nothing is restored there"
+                )
         return self.check_views()
+
+    @functools.cached_property
+    def _view_offsets(self) -> dict[str, int]:
+        start = self.pointer.header_bytes + self.pointer.body_bytes
+        offsets = itertools.accumulate((size for size, _ in self.views.values()), initial=start)
+        return dict(zip(self.views, offsets, strict=False))
+
+    def read_view(self, name: str) -> bytes:
+        size, sha256 = self.views[name]
+        return self._checked(self._read(self._view_offsets[name], size), sha256)
 
     def check_views(self) -> dict[str, bytes]:
         """Reads the copies, and raises if one is damaged."""

@@ -3,9 +3,9 @@
 import contextlib
 import enum
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from ckptfs._commit import foreign, names
+from ckptfs._commit import foreign, names, notes
 from ckptfs._commit.record import SIGNATURES, Pointer, Record
 from ckptfs._storage.folder import Folder
 from ckptfs._storage.location import commits_by_rename
@@ -43,6 +43,10 @@ class Status:
     error: CheckpointError | None = None
     """Why it is damaged."""
 
+    @property
+    def holds_checkpoint(self) -> bool:
+        return self.state in (State.COMMITTED, State.UNMARKED)
+
 
 def inspect(folder: Folder) -> Status:
     """Classifies a folder. For a committed ckptfs checkpoint that takes one read."""
@@ -65,6 +69,21 @@ def inspect(folder: Folder) -> Status:
             f"{folder / names.MARKER} is damaged: it no longer points to the checkpoint's record"
         )
     return Status(state, marker, children=children, error=damage)
+
+
+def examine(folder: Folder) -> Status:
+    """Like `inspect`, but a checkpoint of Orbax's must also parse. Ask this before any change."""
+    status = inspect(folder)
+    if status.pointer or not status.holds_checkpoint:
+        return status
+    if foreign.is_proven(folder, status.children):
+        return status
+    if inspect(folder) != status:
+        return examine(folder)
+    if not foreign.has_many_signs(status.children):
+        return replace(status, state=State.OTHER)
+    damage = CorruptCheckpointError(f"{folder} is damaged: none of its metadata can be read")
+    return replace(status, state=State.DAMAGED, error=damage)
 
 
 def inspect_if_allowed(folder: Folder) -> Status | None:
@@ -96,7 +115,7 @@ def _without_marker(folder: Folder, children: Collection[str]) -> State:
         return State.ABSENT
     if (
         names.V1_DELETION in children
-        or names.attempts_with(names.PENDING, children)
+        or notes.pending_attempts(folder, children)
         or _has_our_metadata(folder, children)
     ):
         return State.UNFINISHED
@@ -124,7 +143,7 @@ def _holds_only_orphaned_data(folder: Folder, children: Collection[str], depth: 
             folder / name[:-1], (folder / name[:-1]).children(), depth - 1
         )
         if name.endswith("/")
-        else names.attempt_of(name) and not name.endswith((names.CLAIM, names.PENDING))
+        else names.attempt_of(name) and not names.is_note(name)
         # Files first, since one of them usually decides without a further listing.
         for name in sorted(children, key=lambda name: name.endswith("/"))
     )
@@ -144,8 +163,20 @@ def owning_step(folder: Folder) -> Status | None:
     return None
 
 
+def is_item(folder: Folder, status: Status) -> bool:
+    """Tells whether a folder is one item of a step, of ours or of Orbax's."""
+    if status.pointer:
+        return status.pointer.is_item and owning_step(folder) is not None
+    if not (folder.name and status.children) or names.CHECKPOINT_METADATA in status.children:
+        return False
+    step = inspect_if_allowed(folder.parent)
+    if step and step.pointer:
+        return owning_step(folder) is not None
+    return bool(step and step.holds_checkpoint and names.GATES.isdisjoint(step.children))
+
+
 def refuse_item(folder: Folder, status: Status, verb: str) -> None:
-    if status.pointer and status.pointer.is_item and owning_step(folder):
+    if status.pointer and is_item(folder, status):
         raise InvalidArgumentError(
             f"cannot {verb} {folder}: it is one item of {folder.parent}, which changes as a whole"
         )

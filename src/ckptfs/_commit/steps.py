@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
 from ckptfs._commit import names
-from ckptfs._commit.status import State, Status, inspect
+from ckptfs._commit.status import State, Status, examine
 from ckptfs._storage.folder import Folder
 from ckptfs._storage.keys import is_key
 from ckptfs.errors import InvalidArgumentError
@@ -77,11 +77,11 @@ def step_folders(root: Folder, name_format: NameFormat | None = None) -> list[tu
 
 def all_steps(root: Folder, name_format: NameFormat | None = None) -> list[Step]:
     """Every folder named as a step, whatever it holds, oldest first."""
-    return root.map(lambda found: Step(*found, inspect(found[1])), step_folders(root, name_format))
+    return root.map(lambda found: Step(*found, examine(found[1])), step_folders(root, name_format))
 
 
 def newest_first(root: Folder, name_format: NameFormat | None = None) -> Iterator[Step]:
     """Looks into each step only when it is asked for."""
     for number, folder in reversed(step_folders(root, name_format)):
         if not names.is_temporary(folder.name):
-            yield Step(number, folder, inspect(folder))
+            yield Step(number, folder, examine(folder))

@@ -11,13 +11,18 @@ from __future__ import annotations
 import abc
 import contextlib
 import enum
+import functools
+import json
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, TypeAlias
+from typing import TYPE_CHECKING, TypeAlias, cast
 
+from ckptfs._commit import later_metrics
 from ckptfs._commit.status import Status, inspect
-from ckptfs._model.documents import JsonValue, expect
+from ckptfs._model.documents import JsonValue, expect, expect_shallow
+from ckptfs._model.items import count_processes, item_of, process_file
 from ckptfs._model.report import Report
+from ckptfs._storage.base import Entry
 from ckptfs._storage.folder import Folder
 from ckptfs._storage.keys import is_key
 from ckptfs.errors import (
@@ -29,6 +34,7 @@ from ckptfs.errors import (
 
 if TYPE_CHECKING:  # These import numpy, which `ckptfs ls` does without.
     from ckptfs._chunks.stored import StoredTree
+    from ckptfs._model.tree import Node
     from ckptfs._model.zarr_metadata import ArrayMetadata
 
 Item: TypeAlias = str | None
@@ -40,6 +46,9 @@ METRICS_ITEM = "metrics"
 class Kind(enum.Enum):
     TREE = enum.auto()
     JSON = enum.auto()
+    FILES = enum.auto()
+    PER_PROCESS = enum.auto()
+    """One file for each process. Each process's pytree is an item of its own."""
     OPAQUE = enum.auto()
     """Only the code that wrote it can read it."""
 
@@ -83,15 +92,72 @@ class Source(abc.ABC):
 
     @abc.abstractmethod
     def read(self, item: Item) -> StoredTree:
-        """Reads an item's structure. A JSON item is a tree with no arrays."""
+        """Reads an item's structure. One that is no pytree is a tree with no arrays."""
 
     @abc.abstractmethod
     def check(self, items: Collection[Item], arrays: Sequence[ArrayMetadata]) -> Report:
         """Checks what reading all of `arrays` does not, and says how far the two together go."""
 
     @property
-    def metrics(self) -> JsonValue:
+    def saved_metrics(self) -> JsonValue:
         return None
+
+    @property
+    def metrics(self) -> JsonValue:
+        """With any that were set later."""
+        if not self.status.holds_checkpoint:
+            return self.saved_metrics
+        return later_metrics.merged(self.folder, self.status, self.saved_metrics)
+
+    def file_names(self, item: str) -> Collection[str]:
+        """Those of an item of the kind `FILES` or `PER_PROCESS`."""
+        return ()
+
+    def read_file(self, item: str, name: str) -> bytes:
+        return self.folder.read(f"{item}/{name}")
+
+    def read_files(self, item: str) -> dict[str, bytes]:
+        found = sorted(self.file_names(item))
+        contents = self.folder.map(functools.partial(self.read_file, item), found)
+        return dict(zip(found, contents, strict=True))
+
+    def state_of(self, item: str, process: int) -> Node:
+        """What one process's file holds: JSON, or else the bytes that `get_state` gave."""
+        name = process_file(process, count_processes(self.file_names(item)) or 0)
+        if name not in self.file_names(item):
+            raise CorruptCheckpointError(f"{self.folder / item / name} is missing")
+        stored = self.read_file(item, name)
+        with contextlib.suppress(ValueError, RecursionError):
+            return cast("Node", expect_shallow(json.loads(stored)))
+        return stored
+
+    def files_as_tree(self, item: str) -> StoredTree:
+        """A dict of an item's files, or a list of the processes' states."""
+        from ckptfs._chunks.stored import StoredTree
+
+        if self.kinds[item] is Kind.FILES:
+            return StoredTree(self.folder / item, cast("Node", self.read_files(item)))
+        count = count_processes(self.file_names(item)) or 0
+        return StoredTree(self.folder / item, [self.state_of(item, i) for i in range(count)])
+
+    @property
+    def own_items(self) -> Collection[Item]:
+        """The items that were saved with it, as against folders that only look like one."""
+        return self.kinds.keys()
+
+    def is_whole(self, listing: Mapping[str, Entry]) -> bool:
+        """Whether all that a load needs is in this listing of the folder, at its full size."""
+        from ckptfs._chunks.presence import lacks_files
+
+        folders = {name.partition("/")[0] for name in listing}
+        try:
+            readable = [item for item in self.own_items if self.kinds[item] is not Kind.OPAQUE]
+            return all(item in folders for item in self.own_items if item) and not any(
+                lacks_files(self.read(item), f"{item}/" if item else "", listing)
+                for item in readable
+            )
+        except CorruptCheckpointError:
+            return False
 
     def verbatim(self) -> Verbatim | None:
         """How to copy it file by file, if that is better than saving its items anew."""
@@ -141,7 +207,13 @@ class Selection:
     def candidates(self) -> list[Item]:
         """The items that a caller who names none may mean."""
         trees = [item for item in self.items if self.source.kinds.get(item) is Kind.TREE]
+        trees = [item for item in trees if self.named or not item or item_of(item) == item]
         return ["default"] if "default" in trees else trees or self.items
+
+    @property
+    def names(self) -> list[str]:
+        """Those of all the source's items, as their user gave them."""
+        return list(dict.fromkeys(item_of(item) for item in self.source.kinds if item))
 
     def choose(self, item: Item) -> Item:
         """The item meant, or an error that lists the choices."""
@@ -149,14 +221,14 @@ class Selection:
         if self.named and item not in (None, self.named):
             raise InvalidArgumentError(f"{folder / self.named} is not the item {item!r}")
         if not item and len(self.candidates) != 1:
-            raise InvalidArgumentError(f"{folder} has the items {list(kinds)};").with_hint(
+            raise InvalidArgumentError(f"{folder} has the items {self.names};").with_hint(
                 "choose one with item=", command="choose one with --item"
             )
         if (item := item or self.candidates[0]) in kinds:
             return item
         if None in kinds:
             raise NotFoundError(f"{folder} is a single tree, with no item {item!r}")
-        raise NotFoundError(f"{folder} has no item {item!r}, only {list(kinds)}")
+        raise NotFoundError(f"{folder} has no item {item!r}, only {self.names}")
 
 
 def expect_item_name(name: object) -> str:

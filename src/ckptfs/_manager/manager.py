@@ -1,46 +1,72 @@
-"""`CheckpointManager`."""
+"""`CheckpointManager`: its arguments, and which of its calls are joint operations."""
 
 from __future__ import annotations
 
 import contextlib
 import datetime
+import logging
 import operator
+import time
 import warnings
-from collections.abc import Mapping
-from dataclasses import dataclass, replace
-from typing import Any
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import replace
+from typing import Any, NamedTuple
 
-from ckptfs._api.verify import verify
 from ckptfs._chunks.reader import DEFAULT_MEMORY_BUDGET
 from ckptfs._commit.delete import check_deletable, delete
-from ckptfs._commit.steps import StandardNameFormat, newest_first
-from ckptfs._formats.base import Kind
+from ckptfs._commit.steps import StandardNameFormat
+from ckptfs._formats.base import Kind, Selection
 from ckptfs._formats.detect import find
-from ckptfs._formats.native.content import Step
-from ckptfs._manager.items import check_item_name, sort_items
-from ckptfs._manager.preemption import PreemptionWatch
-from ckptfs._manager.retention import Best, Retention, ranked
-from ckptfs._manager.run import Run
-from ckptfs._manager.schedule import Schedule
-from ckptfs._reading.load import LoadOptions, load_selection
-from ckptfs._runtime.group import (
-    DEFAULT_TIMEOUT,
-    Group,
-    is_distributed,
-    join_group,
+from ckptfs._manager.following import Follower
+from ckptfs._manager.items import (
+    check_item_name,
+    check_resumable,
+    plain_metrics,
+    read_state,
+    sort_items,
 )
+from ckptfs._manager.preemption import Seat, Urge, board
+from ckptfs._manager.resuming import LatestStep, earlier_work
+from ckptfs._manager.retention import Best, Retention, StepInfo
+from ckptfs._manager.run import Run
+from ckptfs._manager.saving import Keeper, StepJob
+from ckptfs._manager.schedule import Schedule
+from ckptfs._manager.tenure import Tenure
+from ckptfs._manager.tidying import Tidier
+from ckptfs._model.arguments import check_choice, check_function, to_seconds
+from ckptfs._model.tree import PyTree
+from ckptfs._progress import Progress
+from ckptfs._reading.load import LoadOptions, load_selection
+from ckptfs._runtime.group import DEFAULT_TIMEOUT, Group, join_group
+from ckptfs._runtime.meeting import Operation
+from ckptfs._runtime.service import is_distributed
+from ckptfs._storage import events
 from ckptfs._storage.folder import Folder
 from ckptfs._storage.location import Location, Where, locate, release
-from ckptfs._writing.background import PendingSave, wait_for_saves
-from ckptfs._writing.job import SaveJob
+from ckptfs._writing.background import PendingSave, start, wait_for_saves
 from ckptfs._writing.plan import check_options, own_metadata, plan_save
-from ckptfs.errors import (
-    AlreadyExistsError,
-    CheckpointError,
-    CorruptCheckpointError,
-    InvalidArgumentError,
-    NotFoundError,
-)
+from ckptfs.errors import InvalidArgumentError, NotFoundError
+
+_log = logging.getLogger("ckptfs")
+
+
+class _Turn(NamedTuple):
+    """What a call for one step is to do."""
+
+    step: int
+    is_due: bool
+    stops: bool
+
+
+class _Request(NamedTuple):
+    step: int
+    tree: PyTree
+    items: object
+    metrics: object
+    metadata: object
+    overwrite: bool
+    since: float
 
 
 class CheckpointManager:
@@ -57,11 +83,15 @@ class CheckpointManager:
       keep_last, keep_every, keep_best: A step stays if any rule keeps it. With none, all stay.
       step_prefix, step_digits: Name folders as `<prefix>_<step>`, padded with zeros.
       save_interval: Also save once this many seconds have passed since the last save.
+      save_when: Also save the steps for which this is true. It must agree on all processes.
+      keep: One more rule: given a `StepInfo` for each step, it returns the steps to keep.
+      if_busy: Whether a step that is due while a save is running "wait"s for it, or is to "skip".
       on_preemption: After SIGTERM, the next `save` saves and waits. Then "exit" raises
         `SystemExit`, and "continue" only sets `preempted`. None leaves the signal alone.
+      on_event: Is given an `Event` for each save, load, deletion and retry, on any thread.
       state_name: The item that holds the tree.
       allow_unmarked: Count Orbax's steps without a marker. Retention never deletes those.
-      compression, layout, memory_budget, alone, timeout: As for `ckptfs.save`.
+      compression, layout, memory_budget, progress, alone, timeout: As for `ckptfs.save`.
     """
 
     def __init__(
@@ -83,32 +113,45 @@ class CheckpointManager:
         memory_budget: int = DEFAULT_MEMORY_BUDGET,
         alone: bool = False,
         timeout: float = DEFAULT_TIMEOUT,
+        save_when: Callable[[int], object] | None = None,
+        keep: Callable[[list[StepInfo]], Iterable[int]] | None = None,
+        if_busy: str = "wait",
+        on_event: Callable[[events.Event], object] | None = None,
+        progress: Progress = None,
     ) -> None:
-        self._schedule = Schedule(save_every, save_interval)
-        self._retention = Retention(keep_last, keep_every, keep_best)
+        self._schedule = Schedule(save_every, save_interval, save_when)
+        retention = Retention(keep_last, keep_every, keep_best, keep)
         check_item_name(state_name)
-        if on_preemption not in ("exit", "continue", None):
-            raise InvalidArgumentError("on_preemption must be 'exit', 'continue' or None")
+        check_choice("on_preemption", on_preemption, "exit", "continue", None)
+        check_choice("if_busy", if_busy, "wait", "skip")
+        check_function("on_event", on_event)
         self.root: Location = locate(root)
         self.preempted = False
         """Whether a save was made because the job is being stopped."""
-        self._where, self._state_name, self._allow_unmarked = root, state_name, allow_unmarked
-        self._run = Run(
-            Folder(self.root), StandardNameFormat(step_prefix, step_digits), allow_unmarked
-        )
         self._options = check_options(
-            self.root, False, compression, layout, memory_budget, None, timeout
+            self.root, False, compression, layout, memory_budget, progress, timeout
         )
+        name_format = StandardNameFormat(step_prefix, step_digits)
+        self._run = run = Run(Folder(self.root), name_format, allow_unmarked)
+        self._keeper = Keeper(run, Tenure(run), Tidier(run, retention), set())
+        self._where, self._state_name, self._best = root, state_name, keep_best
         self._alone, self._timeout = alone, timeout
-        self._on_preemption, self._watch = on_preemption, PreemptionWatch()
+        self._on_preemption, self._skips = on_preemption, if_busy == "skip"
+        self._audience = events.Audience(on_event)
+        self._followers: weakref.WeakSet[Follower] = weakref.WeakSet()
+        self._seat: Seat | None = None
+        self._foreseen: _Turn | None = None
         self._pending: PendingSave | None = None
-        self._damaged: set[int] = set()
-        """Steps that a fallback passed over. They block no save, and are replaced when reached."""
+
+    def should_save(self, step: int) -> bool:
+        """Tells whether `save` would save this step. The `save` that follows agrees with it."""
+        self._foreseen = turn = self._turn(_step_number(step))
+        return turn.is_due or turn.stops
 
     def save(
         self,
         step: int,
-        tree: Any,
+        tree: PyTree,
         *,
         metrics: Mapping[str, Any] | None = None,
         items: Mapping[str, Any] | None = None,
@@ -119,32 +162,20 @@ class CheckpointManager:
         """Starts a background save if one is due, and tells whether it did. Call it every step.
 
         `force` ignores the schedule, and `overwrite` replaces the step if it exists. `items` are
-        further named values: JSON, or any pytree. Raises the failure of the previous save.
+        further named values: JSON, a pytree, an object with `get_state` and `set_state`, a
+        `PerProcess` or `Files`. Raises the failure of the previous save.
         """
-        step = _step_number(step)
-        is_joint = self._is_joint()
+        since = time.monotonic()
+        turn, self._foreseen = self._turn(_step_number(step)), None
+        request = _Request(turn.step, tree, items, metrics, metadata, overwrite, since)
+        if turn.stops:
+            self._save_and_stop(request)
+        elif turn.is_due or force:
+            self._start(request)
         # Processes must all raise on the same call, so together they wait for one that saves.
-        if self._pending and self._pending.done() and not is_joint:
+        elif self._pending and self._pending.done() and not self._is_joint():
             self.wait()
-        may_poll = self._on_preemption and (is_joint or not is_distributed())
-        is_preempted = bool(may_poll and self._watch.poll() and not self.preempted)
-        if not (self._schedule.is_due(step, self._group) or force or is_preempted):
-            return False
-        self.wait()
-        folder, is_replacement = self._destination(step, overwrite)
-        group, options = self._group(), replace(self._options, overwrite=is_replacement)
-        with group.preparing():
-            trees, values = sort_items(self._state_name, tree, items, metrics)
-            content = Step(trees, own_metadata(metadata, folder), values)
-            saving = SaveJob(plan_save(folder, content, options, group).snapshot(), group)
-        job = _StepJob(saving, step, self._run, self._retention, self._damaged)
-        self._pending = PendingSave(folder.location, job, contextlib.ExitStack())
-        self._schedule.restart()
-        if is_preempted:
-            self.wait()
-            self.preempted = True
-            (self._watch.pass_on if self._on_preemption == "exit" else self._watch.dismiss)()
-        return True
+        return turn.stops or turn.is_due or force
 
     def wait(self) -> None:
         """Waits for the save under way, and raises its failure, once."""
@@ -157,61 +188,133 @@ class CheckpointManager:
     def load(
         self,
         step: int | None = None,
-        target: Any = None,
+        target: PyTree = None,
         *,
         fallback: bool = False,
         **load_options: Any,
-    ) -> Any:
+    ) -> PyTree:
         """Loads a step, by default the latest, with the options of `ckptfs.load`.
 
         If the latest is damaged, the error names the newest good one; `fallback` loads that.
         """
-        if self._pending:
-            wait_for_saves(self._pending.location)
-        if step is not None:
-            return self._load(self._run.folder_of(_step_number(step)), target, load_options)
-        if loaded := self._load_latest(target, fallback, load_options):
-            return loaded[1]
-        raise NotFoundError(f"{self.root} has no committed step")
+        self._let_save_end()
+        allow_unmarked, options = self._load_options(load_options)
 
-    def resume(self, state: Any, *, fallback: bool = False, **load_options: Any) -> tuple[int, Any]:
-        """Returns the step to run next and its state: `(0, state)` for a new run."""
-        self.wait()
-        loaded = self._load_latest(state, fallback, load_options)
-        return (loaded[0] + 1, loaded[1]) if loaded else (0, state)
+        def load(found: Selection) -> PyTree:
+            with events.measured("loaded", found.source.folder.location) as tally:
+                return self._load(found, target, options, tally)
+
+        if step is not None:
+            with self._observed(), events.about_step(number := _step_number(step)):
+                return load(find(self._run.folder_of(number), allow_unmarked))
+        with self._together("load", alone=not fallback) as group:
+            search = LatestStep(self._run, group, self._keeper.damaged, fallback, allow_unmarked)
+            if loaded := search.load(load):
+                return loaded.value
+            sign = group.decide(lambda _: earlier_work(self._run, NotFoundError))
+        raise NotFoundError(sign or f"{self.root} has no committed step")
+
+    def resume(
+        self,
+        state: PyTree,
+        *,
+        fallback: bool = False,
+        items: Mapping[str, Any] | None = None,
+        **load_options: Any,
+    ) -> tuple[int, PyTree]:
+        """Returns the step to run next and its state: `(0, state)` for a new run.
+
+        Each of the `items`, such as a data iterator, is set to its state at the same step.
+        """
+        self._leave_seat()
+        with self._together("resume") as group:
+            self.wait()
+            allow_unmarked, options = self._load_options(load_options)
+            holders = check_resumable(items)
+
+            def load(found: Selection) -> tuple[list[Callable[[], object]], PyTree]:
+                with events.measured("loaded", found.source.folder.location) as tally:
+                    setters = [read_state(found, *i, tally, self._alone) for i in holders.items()]
+                    return setters, self._load(found, state, options, tally)
+
+            def take_over(_: object) -> str | None:
+                self._keeper.tenure.take_over()
+                return None if loaded else earlier_work(self._run, InvalidArgumentError)
+
+            search = LatestStep(self._run, group, self._keeper.damaged, fallback, allow_unmarked)
+            loaded = search.load(load)
+            for set_state in loaded.value[0] if loaded else ():
+                set_state()
+            if sign := group.decide(take_over):
+                warnings.warn(f"starting from step 0: {sign}", stacklevel=2)
+        return (loaded.step + 1, loaded.value[1]) if loaded else (0, state)
+
+    def follow(
+        self, timeout: float | None = None, *, after: int | None = None, lease: float = 60.0
+    ) -> Iterator[int]:
+        """Yields each step once, oldest first, and then new ones as they are committed.
+
+        A step is not deleted during the loop's body, or for `lease` seconds after this process
+        dies. The loop ends when no step has come for `timeout` seconds. `after` skips old steps.
+        """
+        seconds = None if timeout is None else to_seconds("timeout", timeout)
+        first = -1 if after is None else _step_number(after, lowest=-1)
+        follower = Follower(self._run, first, max(2.0, to_seconds("lease", lease)))
+        self._followers.add(follower)
+
+        def steps() -> Iterator[int]:
+            try:
+                while True:
+                    with self._together("follow") as group:
+                        step = group.decide(lambda _: follower.advance(seconds))
+                    if step is None:
+                        return
+                    yield step
+            finally:
+                follower.release()
+
+        return steps()
+
+    def set_metrics(self, step: int, metrics: Mapping[str, Any]) -> None:
+        """Adds to the metrics of a committed step, for every manager of the run."""
+        self._let_save_end()
+        with self._together("set_metrics", number := _step_number(step)) as group:
+            values = plain_metrics(metrics)
+            group.decide(lambda _: self._run.set_metrics(number, values))
+
+    def delete(self, step: int) -> None:
+        """Deletes one step, with all that is in its folder. Does nothing if there is none."""
+        number = _step_number(step)
+        self._delete("delete", number, lambda: [(number, self._run.folder_of(number))])
 
     def rewind(self, step: int) -> None:
         """Deletes every step after `step`, so that the run can go on from there."""
-        step = _step_number(step, lowest=-1)
-        self.wait()
-
-        def delete_later(_: object) -> None:
-            later = [found.folder for found in self._run.steps() if found.number > step]
-            for folder in later:
-                check_deletable(folder)
-            for folder in reversed(later):
-                delete(folder)
-
-        self._group().by_leader(delete_later)
+        number = _step_number(step, lowest=-1)
+        self._leave_seat()
+        self._delete("rewind", number, lambda: [s[:2] for s in self._run.steps() if s[0] > number])
 
     def steps(self) -> list[int]:
         """The committed steps, oldest first. One still being saved is not among them."""
-        return sorted({found.number for found in self._run.steps()})
+        with self._observed():
+            return sorted({found.number for found in self._run.steps()})
 
     def latest_step(self) -> int | None:
-        return next((found.number for found in self._run.newest_first()), None)
+        with self._observed():
+            found, _ = self._run.latest()
+        return found.number if found else None
 
     def best_step(self) -> int | None:
         """The best committed step by the metric of `keep_best`, or None if no step has it."""
-        if self._retention.best is None:
+        if self._best is None:
             raise InvalidArgumentError("best_step needs keep_best, which names the metric")
-        metrics = {found.number: of for found, of in self._run.metrics(self._run.steps())}
-        return next(iter(ranked(self._retention.best, metrics)), None)
+        with self._observed():
+            return self._run.best(self._best)
 
     def metrics(self, step: int) -> Any:
-        """The metrics saved with a step, or None."""
-        folder = self._run.folder_of(_step_number(step))
-        return find(folder, self._allow_unmarked).source.metrics
+        """The metrics saved with a step or set later, or None."""
+        with self._observed():
+            folder = self._run.folder_of(_step_number(step))
+            return find(folder, self._run.allow_unmarked).source.metrics
 
     def location(self, step: int) -> Location:
         """Where a step is, or would be, saved."""
@@ -219,116 +322,140 @@ class CheckpointManager:
 
     def close(self) -> None:
         """Waits for the save under way, and raises its failure."""
-        try:
-            self.wait()
-        finally:
-            release(self.root, self._where)
-            self._watch.close()
+        self._close(is_failing=False)
 
     def __enter__(self) -> CheckpointManager:
         return self
 
     def __exit__(self, *exception: object) -> None:
-        self.close()
+        self._close(is_failing=any(exception))
+
+    def _close(self, is_failing: bool) -> None:
+        try:
+            self.wait()
+        except BaseException:
+            is_failing = True
+            raise
+        finally:
+            for follower in list(self._followers):
+                follower.release()
+            if self._pending is None:  # After Ctrl-C the save goes on, and needs the storage.
+                release(self.root, self._where)
+            self._leave_seat()
+            board.get().after_close(is_failing)
+
+    def _turn(self, step: int) -> _Turn:
+        if self._foreseen and self._foreseen.step == step:
+            return self._foreseen
+        is_joint = self._is_joint()
+        if self._seat is None:  # Only now, so that a manager that only reads changes nothing.
+            self._seat = board.get().take_seat(self._on_preemption, self._schedule, is_joint)
+        urge = board.get().arrive(self._seat, step)
+        is_late = urge is Urge.LATE if is_joint else self._schedule.is_late()
+        is_due = self._schedule.names(step) or is_late
+        if is_due and self._skips and urge is not Urge.STOP:
+            with self._together("should_save", step) as group:
+                is_due = not group.decide(any, bool(self._pending and not self._pending.done()))
+            if not is_due:
+                _log.info("skipped step %d of %s: the last save is still running", step, self.root)
+        return _Turn(step, is_due, urge is Urge.STOP)
+
+    def _start(self, request: _Request) -> None:
+        step, keeper = request.step, self._keeper
+        with self._together("save", step) as group:
+            self.wait()
+            folder = self._run.usual_folder(step)
+            metadata = own_metadata(request.metadata, folder)
+            content = sort_items(
+                self._state_name, request.tree, request.items, request.metrics, metadata
+            )
+            content = replace(content, writer=keeper.tenure.note)
+            plan = plan_save(folder, content, self._options, group).snapshot()
+            name, replaces = group.decide(lambda _: keeper.destination(step, request.overwrite))
+            options = replace(self._options, overwrite=replaces)
+            plan = replace(plan, folder=self._run.root / name, options=options)
+            job = StepJob(plan, group.successor(), step, keeper)
+            self._schedule.restart()
+            if self._seat:
+                board.get().note_save(self._seat, step)
+            # Ctrl-C may come at any moment, so the save is known before it runs.
+            self._pending = PendingSave(plan.folder.location, job, contextlib.ExitStack())
+        with self._observed():
+            start(self._pending, request.since)
+
+    def _save_and_stop(self, request: _Request) -> None:
+        assert self._seat
+        try:
+            self.wait()
+        except Exception as error:
+            _log.error("the save before the one for SIGTERM failed: %s", error)
+        failure = None
+        try:
+            self._start(request)
+            self.wait()
+            self.preempted = True
+            _log.warning("saved step %d of %s after SIGTERM", request.step, self.root)
+        except Exception as error:
+            _log.error(
+                "step %d of %s was NOT SAVED after SIGTERM: %s", request.step, self.root, error
+            )
+            failure = error
+        board.get().note_stop(self._seat, failure)
+
+    def _delete(self, verb: str, step: int, choose: Callable[[], list[tuple[int, Folder]]]) -> None:
+        def delete_all(_: object) -> None:
+            self._keeper.tenure.check(self._run.survey())
+            chosen = dict(choose())
+            for follower in [each for each in self._followers if each.held in chosen]:
+                follower.release()
+            for folder in chosen.values():
+                check_deletable(folder)
+            for number, folder in reversed(chosen.items()):
+                self._run.forget(folder.name)
+                with events.about_step(number):
+                    delete(folder)
+
+        with self._together(verb, step) as group:
+            self.wait()
+            group.decide(delete_all)
+
+    def _load_options(self, given: dict[str, Any]) -> tuple[bool, LoadOptions]:
+        own = {"memory_budget": self._options.memory_budget, "progress": self._options.progress}
+        options: dict[str, Any] = own | given
+        return options.pop("allow_unmarked", self._run.allow_unmarked), LoadOptions(**options)
+
+    def _load(
+        self, found: Selection, target: PyTree, options: LoadOptions, tally: events.Tally
+    ) -> PyTree:
+        if options.item is None:
+            kinds, usual = found.source.kinds, (self._state_name, "state", "pytree")
+            options = replace(
+                options, item=next((n for n in usual if kinds.get(n) is Kind.TREE), None)
+            )
+        return load_selection(found, target, options, tally, self._alone)
+
+    def _let_save_end(self) -> None:
+        if self._pending:
+            wait_for_saves(self._pending.location)
+
+    def _leave_seat(self) -> None:
+        """After a resume or a rewind, the steps that it had reached mean nothing."""
+        if self._seat:
+            board.get().leave(self._seat)
+        self._seat = self._foreseen = None
 
     def _is_joint(self) -> bool:
         return not self._alone and is_distributed()
 
-    def _group(self) -> Group:
-        return join_group(alone=self._alone, timeout=self._timeout)
+    def _observed(self) -> contextlib.AbstractContextManager[None]:
+        return events.told_to(self._audience, self.root)
 
-    def _destination(self, step: int, overwrite: bool) -> tuple[Folder, bool]:
-        """Checks that a step may be saved, and says where, and whether that replaces one."""
-        replaces = overwrite or step in self._damaged
-        latest = None
-        for found in self._run.newest_first():
-            if found.number < step:
-                break
-            if found.number == step:
-                if not replaces and latest is None:
-                    raise AlreadyExistsError(f"{found.folder} exists; overwrite=True replaces it")
-                if overwrite or latest is None:
-                    return found.folder, True
-            elif found.number not in self._damaged:
-                latest = latest or found.number
-        if latest is not None:
-            raise InvalidArgumentError(
-                f"cannot save step {step}: {self.root} is already at step {latest}. To go back, "
-                f"first call rewind({step - 1}), which deletes the later steps"
-            )
-        return self._run.usual_folder(step), replaces
-
-    def _load(self, folder: Folder, target: Any, options: dict[str, Any]) -> Any:
-        options = {"memory_budget": self._options.memory_budget, **options}
-        found = find(folder, options.pop("allow_unmarked", self._allow_unmarked))
-        if options.get("item") is None:
-            kinds, usual = found.source.kinds, (self._state_name, "state", "pytree")
-            options["item"] = next((name for name in usual if kinds.get(name) is Kind.TREE), None)
-        return load_selection(found, target, LoadOptions(**options))
-
-    def _load_latest(
-        self, target: Any, fallback: bool, options: dict[str, Any]
-    ) -> tuple[int, Any] | None:
-        steps = self._run.to_resume_from(options.get("allow_unmarked", self._allow_unmarked))
-        first_error: CorruptCheckpointError | None = None
-        for found in steps:
-            tree, error = None, None
-            try:
-                tree = self._load(found.folder, target, options)
-            except CorruptCheckpointError as damage:
-                error = damage
-            # Each process reads only its own shards, so only some may have met the damage.
-            if not (self._group().by_leader(any, error is not None) if fallback else error):
-                return found.number, tree
-            if not fallback:
-                good = next((s.number for s in steps if _is_good(s.folder)), None)
-                advice = (
-                    "No earlier step is intact"
-                    if good is None
-                    else (f"The newest good step is {good}; fallback=True loads it")
-                )
-                raise CorruptCheckpointError(
-                    f"step {found.number} is damaged: {error}. {advice}"
-                ) from error
-            warnings.warn(
-                f"passing over damaged step {found.number} of {self.root}: {error}", stacklevel=3
-            )
-            self._damaged.add(found.number)
-            first_error = (
-                first_error or error or CorruptCheckpointError(f"{found.folder} is damaged")
-            )
-        if first_error:
-            raise CorruptCheckpointError(f"no step of {self.root} is intact: {first_error}")
-        for other in newest_first(self._run.root):
-            if other.is_committed:
-                warnings.warn(
-                    f"{other.folder} is ignored, since its name does not fit step_prefix",
-                    stacklevel=3,
-                )
-                break
-        return None
-
-
-@dataclass(frozen=True)
-class _StepJob:
-    saving: SaveJob
-    step: int
-    stored: Run
-    retention: Retention
-    damaged: set[int]
-
-    def run(self) -> None:
-        self.saving.run()
-        self.damaged.discard(self.step)
-        if self.saving.group.index == 0:
-            self.stored.tidy(self.retention, self.saving.plan.folder, self.damaged)
-
-
-def _is_good(folder: Folder) -> bool:
-    try:
-        return verify(folder.location, allow_unmarked=True).ok
-    except (CheckpointError, NotFoundError):
-        return False
+    @contextlib.contextmanager
+    def _together(self, verb: str, *step: int, alone: bool = False) -> Iterator[Group]:
+        operation = Operation(verb, step, str(self.root))
+        group = join_group(operation, alone=alone or self._alone, timeout=self._timeout)
+        with self._observed(), group.taking_part():
+            yield group
 
 
 def _step_number(step: Any, lowest: int = 0) -> int:

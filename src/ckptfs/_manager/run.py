@@ -1,46 +1,116 @@
-"""The stored side of a manager: looking up steps and removing expired ones."""
+"""The stored side of a manager: finding a run's steps while others add and remove them."""
 
 import contextlib
+import functools
 import logging
-from collections.abc import Collection, Iterator
-from typing import Any
+from collections.abc import Collection, Iterator, Mapping
+from typing import NamedTuple
 
-from ckptfs._commit.cleanup import DEFAULT_AGE, Cleaner
-from ckptfs._commit.delete import delete
-from ckptfs._commit.status import State, inspect
-from ckptfs._commit.steps import NameFormat, Step, all_steps, newest_first, step_folders
+from ckptfs._commit import foreign, later_metrics, names
+from ckptfs._commit.status import State, Status, examine, inspect
+from ckptfs._commit.steps import NameFormat, Step
 from ckptfs._formats.detect import summarize
-from ckptfs._manager.retention import Retention
+from ckptfs._manager.retention import Best, StepInfo, explain_unranked, ranked
+from ckptfs._model.documents import JsonValue
 from ckptfs._storage.folder import Folder
-from ckptfs.errors import CheckpointError, CkptfsError, LockedError
+from ckptfs.errors import CheckpointError, IncompleteCheckpointError, NotFoundError
 
 _log = logging.getLogger("ckptfs")
+
+_MOST_LOOKS = 20
+_CHANGES = ".ckptfs-changes"
+"""Holds an empty file with a new name for each step whose metrics have been set. So one listing
+tells every manager which of the metrics that it remembers are out of date."""
+
+
+class Listing(NamedTuple):
+    """One look at the root. Names are those of steps, oldest first, with their numbers."""
+
+    folders: dict[str, int]
+    files: dict[str, int]
+    """They may be Flax's checkpoints, which are resumed from and never deleted."""
+    temporary: list[str]
+    children: Collection[str]
+
+    @property
+    def numbers(self) -> dict[str, int]:
+        """Files and folders together, still oldest first."""
+        return dict(sorted((self.files | self.folders).items(), key=lambda each: each[1]))
+
+
+class _Remembered(NamedTuple):
+    info: StepInfo
+    status: Status
+    changes: frozenset[str]
 
 
 class Run:
     def __init__(self, root: Folder, name_format: NameFormat, allow_unmarked: bool) -> None:
-        self.root, self._format, self._allow_unmarked = root, name_format, allow_unmarked
-        self._metrics: dict[str, Any] = {}
-        """By folder, for steps that retention has seen whole. Saves reading them all each time."""
+        self.root, self._format, self.allow_unmarked = root, name_format, allow_unmarked
+        self._remembered: dict[str, _Remembered] = {}
+
+    def survey(self) -> Listing:
+        listing = Listing({}, {}, [], self.root.children())
+        parsed = (
+            (self._format.parse_name(child.removesuffix("/").partition(names.TMP_SUFFIX)[0]), child)
+            for child in listing.children
+        )
+        for number, child in sorted(each for each in parsed if each[0] is not None):
+            if not names.is_temporary(child):
+                found = listing.folders if child.endswith("/") else listing.files
+                found[child.removesuffix("/")] = number or 0
+            elif child.endswith("/"):
+                listing.temporary.append(child[:-1])
+        return listing
+
+    def look(self, listing: Listing, name: str) -> Step:
+        if name in listing.folders:
+            return Step(listing.folders[name], self.root / name, examine(self.root / name))
+        state = State.COMMITTED if foreign.is_msgpack_tree(self.root, name) else State.OTHER
+        return Step(listing.files[name], self.root / name, Status(state))
+
+    def counts(self, step: Step, allow_unmarked: bool | None = None) -> bool:
+        allowed = self.allow_unmarked if allow_unmarked is None else allow_unmarked
+        return step.is_committed or (allowed and step.status.state is State.UNMARKED)
+
+    def newest_first(self, listing: Listing) -> Iterator[Step]:
+        """Whatever is named as a step. Looks into each only when it is asked for."""
+        return (self.look(listing, name) for name in reversed(listing.numbers))
 
     def steps(self) -> list[Step]:
-        return list(filter(self._counts, all_steps(self.root, self._format)))
+        """Those that count, oldest first."""
+        for _ in range(3):
+            listing = self.survey()
+            found = self.root.map(functools.partial(self.look, listing), listing.numbers)
+            counted = sorted(filter(self.counts, found), key=lambda step: step.number)
+            # A step that went between the listing and the look was replaced by a newer one.
+            if not found or (counted and all(s.status.state is not State.ABSENT for s in found)):
+                break
+        return counted
 
-    def newest_first(self) -> Iterator[Step]:
-        return filter(self._counts, newest_first(self.root, self._format))
+    def latest(
+        self, but: Collection[int] = (), allow_unmarked: bool | None = None
+    ) -> tuple[Step | None, list[Step]]:
+        """The newest step that counts, and what is named as a step above it.
 
-    def to_resume_from(self, allow_unmarked: bool) -> Iterator[Step]:
-        """Like `newest_first`, but never starts a run afresh beside Orbax's unmarked steps."""
-        unmarked, is_empty = None, True
-        for step in newest_first(self.root, self._format):
-            is_unmarked = step.status.state is State.UNMARKED
-            if step.is_committed or (allow_unmarked and is_unmarked):
-                is_empty = False
-                yield step
-            elif is_unmarked:
-                unmarked = unmarked or step
-        if is_empty and unmarked:
-            yield unmarked  # Loading it raises the error that explains.
+        A writer may commit a step and expire another between a listing and a look. So a result that
+        passes anything over stands only once it has come out the same twice.
+        """
+        before = None
+        for _ in range(_MOST_LOOKS):
+            above, found = [], None
+            for step in self.newest_first(self.survey()):
+                if self.counts(step, allow_unmarked) and step.number not in but:
+                    found = step
+                    break
+                above.append(step)
+            seen = [(step.folder.name, step.status.state) for step in above]
+            if (found and not above) or seen == before:
+                return found, above
+            before = seen
+        raise IncompleteCheckpointError(
+            f"the steps of {self.root} change faster than they are read"
+        )
 
     def usual_folder(self, step: int) -> Folder:
         return self.root / self._format.build_name(step)
@@ -49,51 +119,77 @@ class Run:
         """Where a step is, even under other padding, or else where it would go."""
         usual = self.usual_folder(step)
         if self.root.capabilities.listable and inspect(usual).state is State.ABSENT:
-            for number, folder in step_folders(self.root, self._format):
-                if number == step and self._counts(Step(number, folder, inspect(folder))):
-                    return folder
+            listing = self.survey()
+            for name, number in listing.numbers.items():
+                if number == step and self.counts(self.look(listing, name)):
+                    return self.root / name
         return usual
 
-    def metrics(self, steps: list[Step]) -> list[tuple[Step, Any]]:
-        """The metrics of those steps whose metadata is intact."""
-        found = []
+    def infos(self, listing: Listing, among: Collection[str]) -> dict[str, StepInfo]:
+        """By name, for the steps whose metadata is intact. Reads each only once."""
+        changes = self._changes(listing)
 
-        def read(step: Step) -> None:
-            with contextlib.suppress(CheckpointError):
-                if step.status.state is not State.DAMAGED:
-                    found.append((step, summarize(step.folder, step.status).metrics))
+        def read(name: str) -> None:
+            step = self.look(listing, name)
+            with contextlib.suppress(CheckpointError, NotFoundError):
+                if self.counts(step) and step.status.state is not State.DAMAGED:
+                    summary = summarize(step.folder, step.status)
+                    info = StepInfo(step.number, summary.metrics, summary.time)
+                    known[name] = _Remembered(info, step.status, changes.get(name, frozenset()))
 
-        self.root.map(read, steps)
-        return found
-
-    def tidy(self, retention: Retention, saved: Folder, damaged: Collection[int]) -> None:
-        """Follows a commit. A failure here only leaves more than was asked, so it is logged."""
-        try:
-            self._metrics.pop(saved.name, None)
-            self._tidy(retention, damaged)
-        except CkptfsError as error:
-            _log.warning("%s is saved, but older steps could not be removed: %s", saved, error)
-
-    def _tidy(self, retention: Retention, damaged: Collection[int]) -> None:
-        folders = [(n, f) for n, f in step_folders(self.root, self._format) if n not in damaged]
-        unseen = [
-            (number, folder) for number, folder in folders if folder.name not in self._metrics
-        ]
-        steps = self.root.map(lambda found: Step(*found, inspect(found[1])), unseen)
-        for step in steps:
-            if step.status.state is State.UNFINISHED:
-                Cleaner(DEFAULT_AGE.total_seconds(), dry_run=False).clean(step.folder)
-        committed = [step for step in steps if step.status.state is State.COMMITTED]
-        self._metrics.update({step.folder.name: of for step, of in self.metrics(committed)})
-        self._metrics = {
-            f.name: self._metrics[f.name] for _, f in folders if f.name in self._metrics
+        known = {
+            name: remembered
+            for name, remembered in dict(self._remembered).items()
+            if name in listing.folders and remembered.changes == changes.get(name, frozenset())
         }
+        self.root.map(read, [name for name in among if name not in known])
+        self._remembered = known
+        return {name: known[name].info for name in among if name in known}
 
-        whole = {number: folder for number, folder in folders if folder.name in self._metrics}
-        for number in retention.expired({n: self._metrics[f.name] for n, f in whole.items()}):
-            with contextlib.suppress(LockedError):
-                delete(whole[number])
-                del self._metrics[whole[number].name]
+    def best(self, best: Best) -> int | None:
+        for _ in range(_MOST_LOOKS):
+            listing = self.survey()
+            infos = self.infos(listing, listing.folders)
+            if (step := next(iter(ranked(best, infos.values())), None)) is None:
+                if any(info.metrics for info in infos.values()):
+                    _log.warning("%s: %s", self.root, explain_unranked(best, infos.values()))
+                break
+            # Another manager may have replaced it since it was read.
+            name = next(name for name, info in infos.items() if info.step == step)
+            remembered = self._remembered.get(name)
+            if remembered and inspect(self.root / name).marker == remembered.status.marker:
+                break
+            self.forget(name)
+        return step
 
-    def _counts(self, step: Step) -> bool:
-        return step.is_committed or (self._allow_unmarked and step.status.state is State.UNMARKED)
+    def forget(self, name: str) -> None:
+        self._remembered.pop(name, None)
+
+    def set_metrics(self, step: int, metrics: Mapping[str, JsonValue]) -> None:
+        self.root.require_writable()
+        folder = self.folder_of(step)
+        status = examine(folder)
+        if status.error:
+            raise status.error
+        if not self.counts(Step(step, folder, status)):
+            raise NotFoundError(f"{self.root} has no committed step {step} with a folder")
+        later_metrics.add(folder, status, metrics)
+        if inspect(folder).state is not status.state:
+            folder.delete(names.LATER_METRICS)
+            raise NotFoundError(f"{folder} went away while its metrics were being set")
+        changes = self.root / _CHANGES
+        earlier = [name for name in changes.children() if name.rpartition(".")[0] == folder.name]
+        changes.write(f"{folder.name}.{names.new_attempt()}", b"")
+        changes.delete(*earlier)
+
+    def drop_changes_of_deleted_steps(self, listing: Listing, deleted: Collection[str]) -> None:
+        changes = self._changes(listing)
+        gone = changes.keys() - (listing.folders.keys() - set(deleted))
+        (self.root / _CHANGES).delete(*(name for step in gone for name in changes[step]))
+
+    def _changes(self, listing: Listing) -> dict[str, frozenset[str]]:
+        found: dict[str, frozenset[str]] = {}
+        for name in (self.root / _CHANGES).children() if f"{_CHANGES}/" in listing.children else ():
+            step = name.rpartition(".")[0]
+            found[step] = found.get(step, frozenset()) | {name}
+        return found

@@ -15,3 +15,13 @@ def to_seconds(name: str, duration: float | datetime.timedelta) -> float:
     if not (isinstance(seconds, int | float) and seconds >= 0):
         raise InvalidArgumentError(f"{name} must be seconds or a timedelta, not {duration!r}")
     return seconds
+
+
+def check_function(name: str, value: object) -> None:
+    if value is not None and not callable(value):
+        raise InvalidArgumentError(f"{name} must be a function, not {value!r}")
+
+
+def check_choice(name: str, value: object, *choices: object) -> None:
+    if value not in choices:
+        raise InvalidArgumentError(f"{name} must be one of {list(choices)}, not {value!r}")

@@ -1,14 +1,20 @@
 """Loading one item: read its structure, match it with the target, fill the arrays."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
+from typing import Literal
 
 from ckptfs._chunks.reader import DEFAULT_MEMORY_BUDGET, check_budget
-from ckptfs._formats.base import Selection
+from ckptfs._chunks.stored import StoredTree
+from ckptfs._formats.base import Item, Kind, Selection, Source
+from ckptfs._model import items
 from ckptfs._model.tree import PyTree
 from ckptfs._progress import Progress, check_progress
 from ckptfs._reading.fill import fill
 from ckptfs._reading.match import Leniency, match, select
+from ckptfs._runtime.service import process_count, process_index
+from ckptfs._storage.events import Tally
+from ckptfs.errors import InvalidArgumentError, TreeMismatchError
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -17,6 +23,7 @@ class LoadOptions(Leniency):
 
     subtree: Hashable | list[Hashable] = None
     item: str | None = None
+    process: int | Literal["all"] | None = None
     memory_budget: int = DEFAULT_MEMORY_BUDGET
     progress: Progress = None
 
@@ -25,13 +32,57 @@ class LoadOptions(Leniency):
         check_progress(self.progress)
 
 
-def load_selection(found: Selection, target: PyTree, options: LoadOptions) -> PyTree:
-    source = found.source
-    where, stored = source.folder / (found.named or ""), source.read(found.choose(options.item))
-    part = (
-        (stored.root, ())
-        if options.subtree is None
-        else select(stored.root, options.subtree, where)
-    )
-    matched = match(source, stored, *part, target, options, where)
-    return matched.build(fill(matched.wanted, options.memory_budget, options.progress))
+def load_selection(
+    found: Selection, target: PyTree, options: LoadOptions, tally: Tally, alone: bool = False
+) -> PyTree:
+    """`alone` makes this process the only one, for items that have a value for each."""
+    source, where, values = found.source, found.source.folder / (found.named or ""), []
+    for stored in _trees(found, options, alone):
+        node, path = stored.root, tuple[Hashable, ...]()
+        if options.subtree is not None:
+            node, path = select(node, options.subtree, where)
+        matched = match(source, stored, node, path, target, options, where)
+        values.append(matched.build(fill(matched.wanted, options.memory_budget, options.progress)))
+        tally.nbytes += sum(each.ref.nbytes for each in matched.wanted)
+    if options.process == "all":
+        return values
+    is_files = source.kinds.get(options.item or found.named) is Kind.FILES
+    return items.Files(values[0]) if is_files and options.subtree is None else values[0]
+
+
+def _trees(found: Selection, options: LoadOptions, alone: bool) -> Iterator[StoredTree]:
+    """The item, or of an item that has a value for each process, those that are wanted."""
+    source, item = found.source, options.item
+    if item and (own := [i for i in source.kinds if i and i != items.item_of(i) == item]):
+        count = items.count_processes(own) or 0
+        for index in choose_processes(source, item, count, options.process, alone):
+            yield source.read(found.choose(items.process_tree(item, index, count)))
+    elif (item := found.choose(item)) and source.kinds[item] is Kind.PER_PROCESS:
+        count = items.count_processes(source.file_names(item)) or 0
+        for index in choose_processes(source, item, count, options.process, alone):
+            yield StoredTree(source.folder / item, source.state_of(item, index))
+    elif options.process is None:
+        yield source.read(item)
+    else:
+        name = source.folder / (item or "")
+        raise InvalidArgumentError(f"{name} has one value for all processes; leave process= out")
+
+
+def choose_processes(source: Source, item: Item, count: int, process: object, alone: bool) -> range:
+    """Whose values to load, of an item that `count` processes saved."""
+    where = source.folder / (item or "")
+    if process == "all":
+        return range(count)
+    if process is None:
+        process, running = (0, 1) if alone else (process_index(), process_count())
+        if running != count:
+            raise TreeMismatchError(
+                f"{where} was saved by {count} process{'es' * (count > 1)}, and {running} "
+                f'would load it. Load it with item={item!r}, process="all" for a list of '
+                "their values, and deal those out anew"
+            )
+    if not (isinstance(process, int) and not isinstance(process, bool) and 0 <= process < count):
+        raise InvalidArgumentError(
+            f'{where}: process must be "all" or an index below {count}, not {process!r}'
+        )
+    return range(process, process + 1)

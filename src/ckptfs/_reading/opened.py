@@ -35,7 +35,7 @@ class Opened:
 
     @property
     def items(self) -> tuple[str, ...]:
-        return tuple(filter(None, self.source.kinds))
+        return tuple(self._found.names)
 
     @property
     def readable_items(self) -> list[str]:
@@ -63,4 +63,4 @@ class Opened:
 
     def _unchosen(self) -> dict[str, Kind]:
         is_chosen = self._item or self._found.named
-        return {} if is_chosen else {item: self.source.kinds[item] for item in self.items}
+        return {} if is_chosen else {item: kind for item, kind in self.source.kinds.items() if item}

@@ -17,12 +17,17 @@ def verify_selection(found: Selection, memory_budget: int, progress: Progress) -
     source, problems, unchecked, trees = found.source, [], [], {}
     for item in found.items:
         if source.kinds.get(item) is Kind.OPAQUE:
-            unchecked.append(f"the item {item!r}, which needs its own handler")
+            unchecked.append(f"the item {item!r}, which ckptfs cannot read")
             continue
         try:
             trees[item or ""] = source.read(item)
         except CorruptCheckpointError as error:
             problems.append(Problem(str(error)))
+
+    try:
+        source.metrics  # noqa: B018  (those that were set later have a checksum of their own)
+    except CorruptCheckpointError as error:
+        problems.append(Problem(str(error)))
 
     arrays = {name: tree.arrays(stored.root) for name, stored in trees.items()}
     every = [leaf.type.metadata for leaves in arrays.values() for leaf in leaves]

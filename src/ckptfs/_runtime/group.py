@@ -1,66 +1,61 @@
-"""Agreement among the processes of one operation, through JAX's coordination service.
+"""The processes of one joint operation, and their exchanges of messages.
 
-The first process leads. Everything is a key in the service's store, so no device takes part and
-any thread may wait. Operations pair up by order: every process must start the same ones.
+The first process leads: it makes every decision that depends on storage or a clock, and tells the
+others. All of an operation runs inside `taking_part`, which reports a failure to whoever waits next
+for this process. An operation ends with a broadcast, so all leave it with the same outcome.
 """
 
 from __future__ import annotations
 
 import collections
 import contextlib
+import functools
 import itertools
 import json
-import sys
 import time
 import zlib
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from ckptfs import errors
-from ckptfs._storage.threads import repeating
+from ckptfs._runtime.meeting import Guest, Host, Meeting, Operation
+from ckptfs._runtime.service import (
+    POLL_SECONDS,
+    Keys,
+    is_distributed,
+    process_count,
+    process_index,
+)
+from ckptfs._storage.threads import repeating, start_thread
 from ckptfs.errors import CkptfsError, ProcessError
 
 DEFAULT_TIMEOUT = 600.0
 _LONGEST_SILENCE = 60.0  # Below the 100 s after which JAX itself ends every process.
-_POLL_MILLISECONDS = 250
 
-_operations: collections.Counter[tuple[int, ...]] = collections.Counter()
+_requests: dict[tuple[int, ...], Iterator[int]] = collections.defaultdict(itertools.count)
+_hosts: dict[tuple[int, ...], Host] = {}
 
 
 def join_group(
-    *, alone: bool = False, timeout: float = DEFAULT_TIMEOUT, members: Sequence[int] | None = None
+    operation: Operation,
+    *,
+    alone: bool = False,
+    timeout: float = DEFAULT_TIMEOUT,
+    members: Sequence[int] | None = None,
 ) -> Group:
-    """Starts this process's next operation. Call it in program order, never from a new thread.
+    """Announces an operation, and waits for nobody. Call it from the thread that the user called.
 
     `members` are the processes that take part, the leader first; by default, all in order.
     """
     if alone or not is_distributed():
         return Group()
-    import jax
-
-    from ckptfs._runtime.internals import coordination_client
-
-    members = tuple(range(jax.process_count()) if members is None else members)
-    _operations[members] += 1
-    prefix = f"ckptfs/{zlib.crc32(repr(members).encode())}/{_operations[members]}"
-    rank = members.index(jax.process_index())
-    return _Processes(coordination_client(), prefix, members, rank, timeout)
-
-
-def process_index() -> int:
-    if not is_distributed():
-        return 0
-    import jax
-
-    return jax.process_index()
-
-
-def is_distributed() -> bool:
-    if "jax" not in sys.modules:
-        return False
-    import jax
-
-    return jax.distributed.is_initialized() and jax.process_count() > 1
+    members = tuple(range(process_count()) if members is None else members)
+    keys = Keys(f"ckptfs/{zlib.crc32(repr(members).encode())}/")
+    if (me := process_index()) == members[0]:
+        host = _hosts.setdefault(members, Host(keys / "requests", members))
+        return _Leader(keys, members, timeout, host, host.announce(operation, timeout))
+    guest = Guest(keys / "requests" / me / next(_requests[members]), operation, timeout, members[0])
+    return _Follower(keys, members, timeout, guest)
 
 
 class Group:
@@ -68,22 +63,22 @@ class Group:
 
     index = 0
     size = 1
-    patience = 0.0
-    """How long a process may be silent, or slow to show what it did."""
+    has_one_path = True
+    """On the leader: whether every process spelled the place as it did."""
 
     @contextlib.contextmanager
     def preparing(self) -> Iterator[None]:
-        """For work before `taking_part`: tells the others if it fails."""
-        try:
-            yield
-        except BaseException:
-            with self.taking_part():
-                raise
+        """For work before `taking_part`: tells the others if it fails, without waiting for them."""
+        yield
 
     @contextlib.contextmanager
     def taking_part(self) -> Iterator[None]:
-        """Shows signs of life during the block, and tells the others if it fails."""
+        """Meets the others, shows signs of life during the block, and tells them if it fails."""
         yield
+
+    def successor(self) -> Group:
+        """The same processes again, for the part of an operation that goes on in the background."""
+        return self
 
     def gather(self, message: bytes) -> list[bytes]:
         """Gives the leader every process's message, in order, and the others nothing."""
@@ -93,50 +88,65 @@ class Group:
         """Gives every process the leader's JSON value."""
         return value
 
+    def decide(self, action: Callable[[list[Any]], Any], offer: Any = None) -> Any:
+        """The leader runs `action` on the JSON offers of all, and all get its result."""
+        offers = self.gather(json.dumps(offer).encode())
+        return self.broadcast(action(list(map(json.loads, offers))) if offers else None)
+
     def by_leader(self, action: Callable[[list[Any]], Any], offer: Any = None) -> Any:
-        """A whole operation: the leader runs `action` on all offers, and all get its result."""
+        """A whole operation that is one decision."""
         with self.taking_part():
-            offers = self.gather(json.dumps(offer).encode())
-            return self.broadcast(action(list(map(json.loads, offers))) if offers else None)
+            return self.decide(action, offer)
 
 
 class _Processes(Group):
-    def __init__(
-        self, client: Any, prefix: str, members: Sequence[int], index: int, timeout: float
-    ) -> None:
-        self.index, self.size, self._members = index, len(members), members
-        self._client, self._prefix, self._timeout = client, prefix, timeout
-        self.patience = min(timeout, _LONGEST_SILENCE)
+    """Processes that have met, and exchange messages below `keys`."""
+
+    def __init__(self, keys: Keys, members: Sequence[int], timeout: float) -> None:
+        self.index, self.size = members.index(process_index()), len(members)
+        self._keys, self._members, self._timeout = keys, members, timeout
+        self._silence = min(timeout, _LONGEST_SILENCE)
         self._rounds = itertools.count()
         self._beats = itertools.count()
         self._last_seen: dict[int, tuple[bytes | None, float]] = {}
         self._heard_of: BaseException | None = None
 
     @contextlib.contextmanager
+    def preparing(self) -> Iterator[None]:
+        try:
+            yield
+        except BaseException as error:
+            tell = functools.partial(self._tell_when_met, self._report(error))
+            if start_thread(tell, daemon=False) is None:
+                tell()
+            raise
+
+    @contextlib.contextmanager
     def taking_part(self) -> Iterator[None]:
         try:
             self._beat()
-            with repeating(self._beat, min(2.0, self.patience / 8)):
+            with repeating(self._beat, min(2.0, self._silence / 8)):
+                self._welcome()
                 yield
         except BaseException as error:
-            kind = type(error).__name__
-            text = (
-                str(error)
-                if error is self._heard_of
-                else f"process {self._members[self.index]} failed: {kind}: {error}"
-            )
             with contextlib.suppress(ProcessError):
-                self._put(f"failed/{self.index}", json.dumps([kind, text]).encode())
+                self._keys.put(f"failed/{self.index}", self._report(error))
             raise
         finally:
-            with contextlib.suppress(RuntimeError):
-                if self._client.key_value_increment(f"{self._prefix}/left", 1) == self.size:
-                    self._client.key_value_delete(self._prefix)
+            with contextlib.suppress(ProcessError):
+                if self._keys.count("left") == self.size:
+                    self._keys.clear()
+
+    def successor(self) -> Group:
+        keys = Keys(self._keys.prefix.rstrip("/") + "+/")
+        successor = _Processes(keys, self._members, self._timeout)
+        successor.has_one_path = self.has_one_path
+        return successor
 
     def gather(self, message: bytes) -> list[bytes]:
         stage = next(self._rounds)
         if self.index:
-            self._put(f"{stage}/{self.index}", message)
+            self._keys.put(f"{stage}/{self.index}", message)
             return []
         messages, failures = [message], []
         # Hearing everyone out means that nobody is still writing when the leader tidies up.
@@ -154,23 +164,31 @@ class _Processes(Group):
         key = f"{next(self._rounds)}/0"
         if self.index:
             return json.loads(self._get(key, 0))
-        self._put(key, json.dumps(value).encode())
+        self._keys.put(key, json.dumps(value).encode())
         return value
 
-    def _beat(self) -> None:
-        self._put(f"alive/{self.index}", str(next(self._beats)).encode())
+    def _welcome(self) -> None:
+        """What a leader does first, while its heartbeat keeps those who have come waiting."""
 
-    def _put(self, key: str, value: bytes) -> None:
-        with _service():
-            self._client.key_value_set_bytes(f"{self._prefix}/{key}", value, True)
+    def _tell_when_met(self, report: bytes) -> None:
+        with contextlib.suppress(CkptfsError), self.taking_part():
+            self._keys.put(f"failed/{self.index}", report)
+
+    def _report(self, error: BaseException) -> bytes:
+        kind = type(error).__name__
+        blame = f"process {self._members[self.index]} failed: {kind}: "
+        return json.dumps([kind, f"{'' if error is self._heard_of else blame}{error}"]).encode()
+
+    def _beat(self) -> None:
+        self._keys.put(f"alive/{self.index}", str(next(self._beats)).encode())
 
     def _get(self, key: str, sender: int) -> bytes:
-        patience = _POLL_MILLISECONDS
-        while (value := self._peek(key, patience)) is None:
-            if failure := self._peek(f"failed/{sender}"):
+        while (value := self._keys.get(key, POLL_SECONDS)) is None:
+            if failure := self._keys.get(f"failed/{sender}"):
+                if (value := self._keys.get(key)) is not None:
+                    break  # It sent this first, so every process must see the two in that order.
                 kind, text = json.loads(failure)
-                cls = getattr(errors, kind, ProcessError)
-                self._heard_of = cls(text)
+                self._heard_of = getattr(errors, kind, ProcessError)(text)
                 raise self._heard_of
             self._check_alive(sender)
         return value
@@ -179,37 +197,35 @@ class _Processes(Group):
         if not self._last_seen:
             expected = range(self.size) if self.index == 0 else [0]
             self._last_seen = dict.fromkeys(expected, (None, time.monotonic()))
-        beat = self._peek(f"alive/{sender}")
+        beat = self._keys.get(f"alive/{sender}")
         if beat != self._last_seen[sender][0]:
             self._last_seen[sender] = beat, time.monotonic()
-        waited = time.monotonic() - self._last_seen[sender][1]
-        who = f"process {self._members[sender]}"
-        if beat is None and waited > self._timeout:
-            raise ProcessError(
-                f"{who} did not join within {self._timeout:g} s. Every process must make the same "
-                "call; pass alone=True to save from just one"
-            )
-        if beat is not None and waited > self.patience:
-            raise ProcessError(f"{who} has been silent for {self.patience:g} s, and may be dead")
-
-    def _peek(self, key: str, milliseconds: int = 0) -> bytes | None:
-        key = f"{self._prefix}/{key}"
-        with _service():
-            try:
-                if milliseconds:
-                    return bytes(self._client.blocking_key_value_get_bytes(key, milliseconds))
-                return bytes(self._client.key_value_try_get_bytes(key))
-            except RuntimeError as error:
-                if str(error).startswith(("NOT_FOUND", "DEADLINE_EXCEEDED")):
-                    return None
-                raise
+        # One that has announced the operation may still be busy with an earlier one.
+        limit = self._timeout if beat is None else self._silence
+        if time.monotonic() - self._last_seen[sender][1] > limit:
+            who = f"process {self._members[sender]}"
+            raise ProcessError(f"{who} has been silent for {limit:g} s, and may be dead")
 
 
-@contextlib.contextmanager
-def _service() -> Iterator[None]:
-    try:
-        yield
-    except RuntimeError as error:
-        raise ProcessError(
-            f"lost the coordination service, which process 0 runs: {error}"
-        ) from error
+class _Leader(_Processes):
+    def __init__(
+        self, keys: Keys, members: Sequence[int], timeout: float, host: Host, meeting: Meeting
+    ) -> None:
+        super().__init__(keys / meeting.number, members, timeout)
+        self._host, self._meeting = host, meeting
+
+    def _welcome(self) -> None:
+        self._host.wait(self._meeting)
+        self.has_one_path = self._meeting.places <= {self._meeting.operation.place}
+
+
+class _Follower(_Processes):
+    def __init__(self, keys: Keys, members: Sequence[int], timeout: float, guest: Guest) -> None:
+        super().__init__(keys, members, timeout)
+        self._guest = guest
+
+    @contextlib.contextmanager
+    def taking_part(self) -> Iterator[None]:
+        self._keys /= self._guest.wait()
+        with super().taking_part():
+            yield

@@ -34,3 +34,11 @@ def basename(key: str) -> str:
 
 def dirname(key: str) -> str:
     return key.rpartition("/")[0]
+
+
+def ancestors(key: str) -> list[str]:
+    """The folders above a key, nearest first, down to the empty name."""
+    found = []
+    while key:
+        found.append(key := dirname(key))
+    return found

@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable
 from typing import TypeVar
 
+from ckptfs._storage import events
 from ckptfs.errors import InvalidArgumentError, TransientError
 
 T = TypeVar("T")
@@ -36,7 +37,9 @@ def retry(call: Callable[[], T], seconds: float | None = None) -> T:
             left = deadline - time.monotonic()
             if left <= 0:
                 raise TransientError(f"{error} (gave up after {tries} tries)") from error
-            time.sleep(min(left, _jitter.uniform(delay / 2, delay)))
+            pause = min(left, _jitter.uniform(delay / 2, delay))
+            events.note_retry(error, pause)
+            time.sleep(pause)
             delay = min(2 * delay, _LONGEST_DELAY)
 
 

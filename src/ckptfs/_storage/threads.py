@@ -1,6 +1,7 @@
 """The core's threads."""
 
 import contextlib
+import contextvars
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from typing import TypeVar
@@ -11,7 +12,8 @@ R = TypeVar("R")
 
 def start_thread(run: Callable[[], object], *, daemon: bool = True) -> threading.Thread | None:
     """Starts a thread, or returns None where Python refuses to, as some versions do at exit."""
-    thread = threading.Thread(target=run, name="ckptfs", daemon=daemon)
+    context = contextvars.copy_context()  # Which says who listens for events.
+    thread = threading.Thread(target=context.run, args=[run], name="ckptfs", daemon=daemon)
     try:
         thread.start()
     except RuntimeError:

@@ -2,40 +2,89 @@
 
 import contextlib
 import hashlib
-import json
-import os
-from collections.abc import Collection
+import logging
+from collections.abc import Collection, Iterator
 
 from ckptfs._commit import names
 from ckptfs._commit.attempt import Ticket
+from ckptfs._formats.base import METRICS_ITEM
+from ckptfs._formats.native.tree_json import encode_tree
 from ckptfs._model.documents import to_json
-from ckptfs._model.tree import ArrayLeaf, Node, describe
+from ckptfs._model.tree import ArrayLeaf, Node, Path, describe, leaves
 from ckptfs._runtime.group import Group
 from ckptfs._storage.folder import Folder
 from ckptfs._storage.retry import wait_until
 from ckptfs._writing.plan import SavePlan
 from ckptfs.errors import ProcessError, StorageError, TreeMismatchError
 
+_log = logging.getLogger("ckptfs")
+_CACHE_SECONDS = 10.0
+
 _shared_mounts: set[str] = set()
 """Folders in which this process has seen a leader's files."""
+_warned_of: set[str] = set()
 
 
 def agree_on_plan(plan: SavePlan, group: Group) -> None:
-    """Compares digests, and only on a mismatch fetches a whole outline to name the leaves."""
+    """Raises if the trees or the items differ, and warns if only plain values do."""
     if group.size == 1:
         return
-    outline = _outline(plan)
-    digests = group.gather(hashlib.sha256(to_json(outline)).digest())
+    if difference := _compare(dict.fromkeys(_outline(plan), ""), group):
+        odd, ours, theirs = difference
+        lines = [f"process 0 has {line}" for line in ours[:10]]
+        lines += [f"process {odd} has {line}" for line in theirs[:10]]
+        raise TreeMismatchError(
+            f"cannot save to {plan.folder}: process {odd} passed a different tree than process 0: "
+            + "; ".join(lines)
+        )
+    values = {name: value for name, value in _plain_values(plan) if name not in _warned_of}
+    if difference := _compare(values, group):
+        odd, ours, theirs = difference
+        _warned_of.update(differing := sorted({*ours, *theirs}))
+        if group.index == 0:
+            _log.warning(
+                "%s: process %d has other values than process 0 for %s. Those of process 0 are "
+                "saved; ckptfs.PerProcess saves each process's own",
+                *(plan.folder, odd, ", ".join(differing[:50])),
+            )
+
+
+def _compare(entries: dict[str, str], group: Group) -> tuple[int, list[str], list[str]] | None:
+    """A process whose entries are not the leader's, with the names at which each of them differs.
+
+    It compares digests, and only on a mismatch fetches the entries.
+    """
+    digests = group.gather(hashlib.sha256(to_json(sorted(entries.items()))).digest())
     odd = group.broadcast(next((p for p, d in enumerate(digests) if d != digests[0]), None))
     if odd is None:
-        return
-    message = None
-    if outlines := group.gather(to_json(outline) if group.index == odd else b""):
-        ours, theirs = set(outline), set(json.loads(outlines[odd]))
-        lines = [f"process 0 has {line}" for line in sorted(ours - theirs)[:10]]
-        lines += [f"process {odd} has {line}" for line in sorted(theirs - ours)[:10]]
-        message = f"process {odd} passed a different tree than process 0: {'; '.join(lines)}"
-    raise TreeMismatchError(f"cannot save to {plan.folder}: {group.broadcast(message)}")
+        return None
+
+    def differences(offers: list[dict[str, str]]) -> list[list[str]]:
+        pairs = (entries, offers[odd]), (offers[odd], entries)
+        return [sorted(name for name in a if a[name] != b.get(name)) for a, b in pairs]
+
+    ours, theirs = group.decide(differences, entries if group.index == odd else None)
+    return odd, ours, theirs
+
+
+def _plain_values(plan: SavePlan) -> Iterator[tuple[str, str]]:
+    """The name and a digest of everything that only the first process's copy is saved of."""
+    content = plan.content
+    named = {"metadata": content.metadata, **content.json_items}
+    values: list[tuple[Path, object]] = [
+        ((item, *path), leaf) for item in named for path, leaf in leaves(named[item])
+    ]
+    values += [
+        ((item, name), data)
+        for item, files in content.files.items()
+        for name, data in files.items()
+    ]
+    for item, tree in plan.trees.items():
+        values += [((item, *path) if item else path, leaf) for path, leaf, _ in tree.entries]
+    for path, value in values:
+        if not isinstance(value, ArrayLeaf):
+            data = value if isinstance(value, bytes) else to_json(encode_tree(value, id))
+            yield describe(path), hashlib.sha256(data).hexdigest()[:16]
 
 
 def _outline(plan: SavePlan) -> list[str]:
@@ -48,37 +97,41 @@ def _outline(plan: SavePlan) -> list[str]:
         chunks = f"{'zstd ' * metadata.compressed}chunks of {metadata.chunks}"
         return f"{metadata.dtype}{list(metadata.shape)} in {chunks}"
 
-    return [
+    content = plan.content
+    kinds: dict[str, Collection[str]] = {"JSON": content.json_items, "files": content.files}
+    kinds |= {
+        "state for each process": content.own_states,
+        "tree for each process": content.own_trees,
+    }
+    # Metrics are the first process's alone, so the others may leave them out.
+    items = [(i, kind) for kind in kinds for i in kinds[kind] if i != METRICS_ITEM]
+    return [f"the item {item!r} as {kind}" for item, kind in items] + [
         f"{describe((name, *path) if name else path)} as {summary(value)} ({tree.layout})"
         for name, tree in plan.trees.items()
         for path, value, _ in tree.entries
     ]
 
 
-def confirm_shared(folder: Folder, ticket: Ticket, written: Collection[str], wait: float) -> None:
+def confirm_shared(folder: Folder, ticket: Ticket, written: Collection[str]) -> None:
     """Raises, and takes back what a follower wrote, unless its folder shows the leader's claim.
 
     Mounts cache listings and misses, some for minutes. So this looks only after writing, which
     makes a new folder known to the mount, and only by listing. A folder that was listed before
     the claim may never show it in time; there, an earlier sight of the leader's files must do.
     """
-    work, is_path = ticket.work_folder(folder), isinstance(folder.location, os.PathLike)
+    work, is_path = ticket.work_folder(folder), folder.path_on_disk is not None
     is_bucket_mount = is_path and not folder.capabilities.atomic_rename
-    if not written or (is_bucket_mount and str(folder.parent) in _shared_mounts):
+    if is_bucket_mount and (not written or str(folder.parent) in _shared_mounts):
         return
     signs = {names.attempt_file(ticket.attempt, names.CLAIM)}
     if is_bucket_mount and ticket.replaced:
         signs.add(names.attempt_file(ticket.replaced, names.RECORD))
-    if not wait_until(lambda: not signs.isdisjoint(work.children()), wait if is_path else 0):
+    if not wait_until(lambda: not signs.isdisjoint(work.children()), _CACHE_SECONDS * is_path):
         with contextlib.suppress(StorageError):
             work.delete(*filter(names.attempt_of, written))
-        raise elsewhere(folder)
+        raise ProcessError(
+            f"{folder} does not show what process 0 wrote. All processes must save to the same "
+            "place, on storage that they share"
+        )
     if is_bucket_mount:
         _shared_mounts.add(str(folder.parent))
-
-
-def elsewhere(folder: Folder) -> ProcessError:
-    return ProcessError(
-        f"{folder} does not show what process 0 wrote. All processes must save to the same "
-        "place, on storage that they share"
-    )

@@ -7,10 +7,12 @@ import concurrent.futures
 import contextlib
 import logging
 import threading
+import time
 import traceback
 from collections.abc import Generator
 from typing import Any, Protocol
 
+from ckptfs._storage import events
 from ckptfs._storage.forks import in_forked_children
 from ckptfs._storage.location import Location
 from ckptfs._storage.threads import start_thread
@@ -33,20 +35,15 @@ class PendingSave:
     """
 
     def __init__(self, location: Location, job: Job, resources: contextlib.ExitStack) -> None:
-        """Runs `job` after the earlier saves to that place, and then closes `resources`."""
+        """`start` runs `job` after the earlier saves to that place, and closes `resources`."""
         self.location = location
         self._future: concurrent.futures.Future[None] = concurrent.futures.Future()
         self._future.set_running_or_notify_cancel()  # So that a cancelled await cannot cancel it.
-        self._is_awaited = False
-        with _lock:
-            self._earlier = _running_at(location)
-            _running.append(self)
-        self._job: Job | None = job
+        self._is_awaited = self._is_launched = False
+        self._earlier: list[PendingSave] = []
+        self._job = [job]
         self._resources = resources.pop_all()
-        # Not a daemon, so the interpreter waits for it before JAX shuts down.
-        is_exiting = not threading.main_thread().is_alive()
-        if is_exiting or start_thread(self._run, daemon=False) is None:
-            self._run()
+        self._runner: threading.Thread | None = None
 
     def done(self) -> bool:
         """Tells whether the save has ended, either way."""
@@ -54,6 +51,10 @@ class PendingSave:
 
     def result(self, timeout: float | None = None) -> None:
         """Waits for the commit, or raises what prevented it. May raise `TimeoutError`."""
+        if self._runner is threading.current_thread():
+            return  # A listener for this very save's events is asking.
+        if not self._is_launched:
+            self._launch()
         self._is_awaited = True
         try:
             error = self._future.exception(timeout)
@@ -73,17 +74,35 @@ class PendingSave:
         self.result()
 
     def _join(self) -> None:
-        self._future.exception()
+        if self._runner is not threading.current_thread():
+            self._future.exception()
+
+    def _launch(self) -> None:
+        """May be repeated, since Ctrl-C can come between any two of its steps."""
+        with _lock:
+            if not self._job:
+                return
+            if self not in _running:
+                self._earlier = _running_at(self.location)
+                _running.append(self)
+        # Not a daemon, so the interpreter waits for it before JAX shuts down.
+        is_exiting = not threading.main_thread().is_alive()
+        if is_exiting or start_thread(self._run, daemon=False) is None:
+            self._run()
+        self._is_launched = True
 
     def _run(self) -> None:
-        job, self._job = self._job, None
+        try:
+            job = self._job.pop()
+        except IndexError:
+            return  # An interrupted start was made again.
+        self._runner = threading.current_thread()
         failure = None
         try:
             with self._resources:
                 while self._earlier:
                     self._earlier.pop()._join()
-                if job:
-                    job.run()
+                job.run()
         except BaseException as error:
             failure = error
             _uncollected[self._future] = report = f"the save to {self.location} failed: {error}"
@@ -93,10 +112,22 @@ class PendingSave:
         del job
         with _lock:
             _running.remove(self)
+        self._runner = None
         if failure:
             self._future.set_exception(failure)
         else:
             self._future.set_result(None)
+
+
+def start(pending: PendingSave, since: float) -> PendingSave:
+    """`since` is when the user's call began, by `time.monotonic`."""
+    with events.in_background(time.monotonic() - since):
+        try:
+            pending._launch()
+        except KeyboardInterrupt:
+            pending._launch()
+            raise
+    return pending
 
 
 def wait_for_saves(location: Location) -> None:

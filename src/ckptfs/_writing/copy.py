@@ -8,7 +8,7 @@ from typing import cast
 from ckptfs._chunks.writer import largest_file
 from ckptfs._commit import protocols
 from ckptfs._commit.status import State, inspect
-from ckptfs._formats.base import Kind, Selection, Verbatim
+from ckptfs._formats.base import METRICS_ITEM, Kind, Selection, Verbatim
 from ckptfs._formats.native.content import Content, SingleTree, Step
 from ckptfs._model.documents import JsonValue
 from ckptfs._model.tree import Layout
@@ -65,10 +65,19 @@ def _content(found: Selection) -> tuple[Content, Layout]:
     if found.named or None in stored:
         if not trees:
             only = stored[found.named].folder
-            raise UnsupportedError(f"{only} is only JSON; copy the step that holds it")
+            raise UnsupportedError(f"{only} is only JSON or files; copy the step that holds it")
         return SingleTree.of(trees[found.named], source.metadata), layout
-    values = {i: cast(JsonValue, tree.root) for i, tree in stored.items() if i and i not in trees}
-    return Step({i: tree for i, tree in trees.items() if i}, source.metadata, values), layout
+
+    def of_kind(kind: Kind) -> list[str]:
+        return [item for item in stored if item and source.kinds[item] is kind]
+
+    values = {item: cast(JsonValue, stored[item].root) for item in of_kind(Kind.JSON)}
+    if (metrics := source.metrics) is not None:
+        values[METRICS_ITEM] = metrics
+    files = {item: source.read_files(item) for item in of_kind(Kind.FILES)}
+    states = {item: source.read_files(item) for item in of_kind(Kind.PER_PROCESS)}
+    named = {item: trees[item] for item in of_kind(Kind.TREE)}
+    return Step(named, source.metadata, values, files, copied_states=states), layout
 
 
 def _copy_files(

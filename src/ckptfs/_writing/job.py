@@ -9,19 +9,17 @@ import contextlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-import msgpack
-import numpy as np
-
-from ckptfs._chunks.writer import CHUNK_ROW, ChunkWriter, Written
+from ckptfs._chunks.writer import ChunkWriter
 from ckptfs._commit import protocols
-from ckptfs._commit.attempt import Ticket
+from ckptfs._commit.attempt import Ticket, check_sizes
 from ckptfs._commit.record import Draft
 from ckptfs._formats.native import body
 from ckptfs._progress import reporting
 from ckptfs._runtime.group import Group
+from ckptfs._storage import events
 from ckptfs._storage.folder import Folder
-from ckptfs._storage.keys import join
-from ckptfs._writing.agreement import agree_on_plan, confirm_shared, elsewhere
+from ckptfs._writing.agreement import agree_on_plan, confirm_shared
+from ckptfs._writing.contribution import Contribution
 from ckptfs._writing.plan import SavePlan
 
 
@@ -31,19 +29,21 @@ class SaveJob:
     group: Group
 
     def run(self) -> None:
-        with self.group.taking_part():
+        location = self.plan.folder.location
+        with events.measured("saved", location) as tally, self.group.taking_part():
             agree_on_plan(self.plan, self.group)
             if self.group.index == 0:
-                self._lead()
+                tally.nbytes = self.lead()
             else:
                 self._follow()
-            self.group.broadcast("committed")
+            tally.nbytes = self.group.broadcast(tally.nbytes)  # Which says that it is committed.
 
-    def _lead(self) -> None:
-        plan, group = self.plan, self.group
+    def lead(self) -> int:
+        """Returns the size of the checkpoint."""
+        plan, group, overwrite = self.plan, self.group, self.plan.options.overwrite
         spanning = {name: share.spanning for name, share in plan.shares.items()}
-        with protocols.begin(plan.folder, plan.options.overwrite, plan.fixed_names) as attempt:
-            group.broadcast([attempt.ticket, spanning])
+        with protocols.begin(plan.folder, overwrite, plan.fixed_names, plan.items) as attempt:
+            group.broadcast([attempt.ticket, spanning, group.has_one_path])
             try:
                 own = self._write(attempt.work, attempt.id, spanning)
             except Exception:
@@ -51,58 +51,48 @@ class SaveJob:
                 with contextlib.suppress(Exception):
                     group.gather(b"")
                 raise
-            written = [own, *map(decode_written, group.gather(b"")[1:])]
-            attempt.commit(index(plan, written, attempt.id))
+            others = list(map(Contribution.decode, group.gather(b"")[1:]))
+            draft = index(plan, [own, *others], attempt.id)
+            self.before_commit()
+            return attempt.commit(draft, {name for each in others for name in each.sizes})
+
+    def before_commit(self) -> None:
+        """A last chance for the first process to give the save up."""
 
     def _follow(self) -> None:
-        fields, spanning = self.group.broadcast()
+        fields, spanning, has_one_path = self.group.broadcast()
         ticket = Ticket(*fields)
         work = ticket.work_folder(self.plan.folder)
-        if ticket.name != self.plan.folder.name:
-            raise elsewhere(self.plan.folder)
-        written = self._write(work, ticket.attempt, spanning)
-        confirm_shared(self.plan.folder, ticket, _sizes(written), self.group.patience)
-        self.group.gather(encode_written(written))
+        own = self._write(work, ticket.attempt, spanning)
+        if own.sizes or not has_one_path:
+            confirm_shared(self.plan.folder, ticket, own.sizes)
+        check_sizes(work, own.sizes)
+        self.group.gather(own.encode())
 
     def _write(
         self, work: Folder, attempt: str, spanning: Mapping[str, Sequence[int]]
-    ) -> dict[str, Written]:
-        options, shares, written = self.plan.options, self.plan.shares, {}
-        chunks = {name: share.chunks(spanning[name]) for name, share in shares.items()}
-        total = sum(shares[name].values.nbytes(chunks[name]) for name in chunks)
+    ) -> Contribution:
+        plan, options, process, written = self.plan, self.plan.options, self.group.index, {}
+        chunks = {name: each.chunks(spanning.get(name, ())) for name, each in plan.shares.items()}
+        total = sum(plan.shares[name].values.nbytes(chunks[name]) for name in chunks)
         with reporting(options.progress, total, options.activity) as advance:
-            for name, tree in self.plan.trees.items():
-                values = shares[name].values
+            for name, tree in {**plan.trees, **plan.own_trees}.items():
+                values, budget = plan.shares[name].values, options.memory_budget
                 copies = values.copies(any(leaf.type.metadata.compressed for leaf in tree.arrays))
-                writer = ChunkWriter(
-                    work / name, values.fetch, advance, options.memory_budget, copies
-                )
-                written[name] = body.write_chunks(
-                    tree, writer, chunks[name], attempt, self.group.index
-                )
-        return written
+                writer = ChunkWriter(work / name, values.fetch, advance, budget, copies)
+                written[name] = body.write_chunks(tree, writer, chunks[name], attempt, process)
+        drafts = {
+            n: body.draft_tree(t, [written.pop(n)], attempt) for n, t in plan.own_trees.items()
+        }
+        return Contribution(written, drafts, plan.content.own_states)
 
 
-def index(plan: SavePlan, written: Sequence[Mapping[str, Written]], attempt: str) -> Draft:
+def index(plan: SavePlan, contributions: Sequence[Contribution], attempt: str) -> Draft:
     """Merges what each process wrote into the record, the OCDBT index and Orbax's files."""
     drafts = {
-        name: body.draft_tree(tree, [each[name] for each in written], attempt)
+        name: body.draft_tree(tree, [each.written[name] for each in contributions], attempt)
         for name, tree in plan.trees.items()
     }
-    return plan.content.draft(drafts)
-
-
-def _sizes(written: Mapping[str, Written]) -> dict[str, int]:
-    return {join(name, file): n for name, each in written.items() for file, n in each.files.items()}
-
-
-def encode_written(written: Mapping[str, Written]) -> bytes:
-    fields = {name: (w.files, w.rows.tobytes(), w.places.tobytes()) for name, w in written.items()}
-    return bytes(msgpack.packb(fields))
-
-
-def decode_written(message: bytes) -> dict[str, Written]:
-    return {
-        name: Written(files, np.frombuffer(rows, np.int64), np.frombuffer(places, CHUNK_ROW))
-        for name, (files, rows, places) in msgpack.unpackb(message).items()
-    }
+    for each in contributions:
+        drafts.update(each.drafts)
+    return plan.content.draft(drafts, [each.states for each in contributions])

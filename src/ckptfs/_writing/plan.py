@@ -12,6 +12,7 @@ from ckptfs._chunks.writer import chunk_size_limits
 from ckptfs._formats.native.content import Content
 from ckptfs._formats.native.plan import TreePlan, plan_tree
 from ckptfs._model.documents import JsonValue
+from ckptfs._model.items import process_tree
 from ckptfs._model.tree import Layout
 from ckptfs._progress import Progress, check_progress
 from ckptfs._runtime.group import Group
@@ -67,7 +68,11 @@ class SavePlan:
     options: SaveOptions
     content: Content
     trees: Mapping[str, TreePlan]
+    own_trees: Mapping[str, TreePlan]
+    """Those that this process saves by itself."""
     shares: Mapping[str, Share]
+    items: Sequence[str]
+    """The subfolders of all processes' items."""
 
     @property
     def fixed_names(self) -> Sequence[str]:
@@ -93,8 +98,17 @@ def plan_save(folder: Folder, content: Content, options: SaveOptions, group: Gro
         root, arrays = scan(tree, encoding, folder / name, process)
         trees[name] = plan_tree(root, options.layout)
         shares[name] = deal(arrays, process)
+    own_trees = {}
+    for item, tree in content.own_trees.items():
+        name = process_tree(item, group.index, group.size)
+        root, arrays = scan(tree, encoding, folder / name, None)
+        # Only the first process could claim fixed names, and it does not know this tree's.
+        own_trees[name], shares[name] = plan_tree(root, Layout.OCDBT), deal(arrays, None)
+    items = [*filter(None, trees), *content.json_items, *content.files, *content.own_states]
+    items += [process_tree(i, p, group.size) for i in content.own_trees for p in range(group.size)]
     # The plan outlives the call, and must not keep the caller's arrays alive by their tree.
-    return SavePlan(folder, options, replace(content, trees={}), trees, shares)
+    content = replace(content, trees={}, own_trees=dict.fromkeys(content.own_trees))
+    return SavePlan(folder, options, content, trees, own_trees, shares, items)
 
 
 def own_metadata(metadata: object, where: object) -> JsonValue:

@@ -7,16 +7,19 @@ import time
 from collections.abc import Callable, Collection
 from typing import Any
 
-from ckptfs._commit import leftovers, names
+from ckptfs._commit import names, notes
 from ckptfs._commit.cleanup import Cleaner
 from ckptfs._commit.delete import delete
 from ckptfs._commit.lock import is_locked
 from ckptfs._commit.status import State, inspect
 from ckptfs._model.documents import to_json
-from ckptfs._runtime.group import is_distributed, join_group, process_index
+from ckptfs._runtime.group import join_group
+from ckptfs._runtime.meeting import Operation
+from ckptfs._runtime.service import is_distributed, process_index
 from ckptfs._storage import registry
 from ckptfs._storage.base import Storage
 from ckptfs._storage.folder import Folder
+from ckptfs._storage.keys import PLACEHOLDER
 from ckptfs._storage.location import Location, Where, commits_by_rename, locate, located
 from ckptfs._storage.url import parse_url
 from ckptfs.errors import AlreadyExistsError, InvalidArgumentError
@@ -34,7 +37,7 @@ async def async_makedirs(
             options = {"parents": parents, "exist_ok": exist_ok, **kwargs}
             pathlib.Path(folder.location).mkdir(*args, **options)
         elif not _exists(folder):
-            folder.write(names.PLACEHOLDER, b"")
+            folder.write(PLACEHOLDER, b"")
         elif not exist_ok or folder.is_file():
             raise AlreadyExistsError(f"{folder} exists")
 
@@ -111,7 +114,7 @@ def create_tmp_directory(
             raise AlreadyExistsError(f"{folder} exists")
         if folder.location == final:
             # Shows that this is unfinished, rather than an old checkpoint without a marker.
-            leftovers.write_note(folder, names.new_attempt(), names.PENDING)
+            notes.write(folder, names.new_attempt(), names.PENDING)
         times = {"init_timestamp_nsecs": time.time_ns(), "commit_timestamp_nsecs": None}
         folder.write(names.CHECKPOINT_METADATA, to_json(times))
         return folder.name
@@ -162,7 +165,8 @@ def on_primary(
     others = set(range(jax.process_count()) if active is None else active) - {primary}
     if process_index() not in {primary, *others}:
         raise InvalidArgumentError(f"process {process_index()} is not among the active processes")
-    return join_group(members=[primary, *sorted(others)]).by_leader(lambda _: action())
+    operation = Operation(action.__name__)
+    return join_group(operation, members=[primary, *sorted(others)]).by_leader(lambda _: action())
 
 
 def _is_finalized(folder: Folder) -> bool:

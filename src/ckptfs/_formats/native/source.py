@@ -5,16 +5,18 @@ from __future__ import annotations
 import contextlib
 import functools
 import json
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING
 
-from ckptfs._commit import names
+from ckptfs._chunks.lfs import naming_pointers
+from ckptfs._commit import later_metrics, names
 from ckptfs._commit.record import Pointer, Record, digest
 from ckptfs._commit.status import State, Status, owning_step, unfinished
 from ckptfs._formats import base
 from ckptfs._formats.base import Item, Kind, Place, Selection, Summary
 from ckptfs._model.documents import JsonValue, expect_shallow, parsing
 from ckptfs._model.report import Problem, Report
+from ckptfs._storage.base import Entry
 from ckptfs._storage.folder import Folder
 from ckptfs._storage.keys import join
 from ckptfs.errors import (
@@ -27,6 +29,12 @@ from ckptfs.errors import (
 if TYPE_CHECKING:
     from ckptfs._chunks.stored import StoredTree
     from ckptfs._model.zarr_metadata import ArrayMetadata
+
+_LISTED_KINDS = {
+    "json_items": Kind.JSON,
+    "file_items": Kind.FILES,
+    "process_items": Kind.PER_PROCESS,
+}
 
 
 class NativeFormat(base.Format):
@@ -51,7 +59,7 @@ class NativeFormat(base.Format):
         marker_bytes = len(place.status.marker or b"")
         return Summary(
             record.time,
-            record.info.get("metrics"),
+            later_metrics.merged(place.folder, place.status, record.info.get("metrics")),
             lambda: marker_bytes + sum(record.family_sizes().values()),
         )
 
@@ -65,14 +73,14 @@ class _Source(base.Source):
         self.kinds = {None: Kind.TREE}
         if "json_items" in record.info:
             with parsing(record.path):
-                listed = map(base.expect_item_name, record.info["json_items"])
-                self.kinds = {
-                    **dict.fromkeys(record.items, Kind.TREE),
-                    **dict.fromkeys(listed, Kind.JSON),
+                self.kinds = dict[Item, Kind].fromkeys(record.items, Kind.TREE) | {
+                    base.expect_item_name(name): kind
+                    for listed, kind in _LISTED_KINDS.items()
+                    for name in record.info.get(listed, ())
                 }
 
     @property
-    def metrics(self) -> JsonValue:
+    def saved_metrics(self) -> JsonValue:
         return self._record.info.get("metrics")
 
     def read(self, item: Item) -> StoredTree:
@@ -80,13 +88,30 @@ class _Source(base.Source):
         from ckptfs._formats.native.body import read_tree
 
         record = self._record
-        with self.unchanged():
+        with self.unchanged(), naming_pointers(self.folder):
             if item is None:
                 return read_tree(record)
             if item in record.items:
                 return read_tree(Record(self.folder / item, record.items[item], with_body=True))
+            if self.kinds[item] is not Kind.JSON:
+                return self.files_as_tree(item)
             with parsing(record.path):
                 return StoredTree(self.folder / item, expect_shallow(json.loads(record.body)[item]))
+
+    def file_names(self, item: str) -> Collection[str]:
+        return self._files_by_item.get(item, set()) - {names.MARKER}
+
+    @functools.cached_property
+    def _files_by_item(self) -> dict[str, set[str]]:
+        found: dict[str, set[str]] = {}
+        for item, _, name in (view.partition("/") for view in self._record.views):
+            found.setdefault(item, set()).add(name)
+        return found
+
+    def read_file(self, item: str, name: str) -> bytes:
+        """From the record's own copy, which the commit covers."""
+        with self.unchanged():
+            return self._record.read_view(f"{item}/{name}")
 
     def refuse_changed(self, damage: CorruptCheckpointError | None = None) -> None:
         super().refuse_changed(damage)
@@ -102,6 +127,16 @@ class _Source(base.Source):
                 files = Record(self.folder, self._pointer).family_sizes()
                 return files.keys() <= self.folder.entries().keys()
         return False
+
+    def is_whole(self, listing: Mapping[str, Entry]) -> bool:
+        # A writer that died after its commit leaves its claim, and perhaps not all of the views.
+        has_died = names.attempt_file(self._pointer.attempt, names.CLAIM) in listing
+        try:
+            sizes = {name: entry.size for name, entry in listing.items()}
+            has_all = self._record.family_sizes().items() <= sizes.items()
+            return has_all or (has_died and self._record.has_data(listing))
+        except CorruptCheckpointError:
+            return False
 
     def check(self, items: Collection[Item], arrays: Sequence[ArrayMetadata]) -> Report:
         """Checks what loading does not read: sizes, the index, and the files for Orbax."""

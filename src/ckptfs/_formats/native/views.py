@@ -25,6 +25,8 @@ from ckptfs._storage.keys import join
 _HANDLERS = "orbax.checkpoint._src.handlers."
 _TREE_HANDLER = _HANDLERS + "standard_checkpoint_handler.StandardCheckpointHandler"
 _JSON_HANDLER = _HANDLERS + "json_checkpoint_handler.JsonCheckpointHandler"
+_GRAIN_HANDLER = "grain._src.python.checkpoint.handler.CheckpointHandler"
+_FILES_HANDLER = "ckptfs.Files"  # Orbax has none for plain files.
 _EMPTY = {
     type(None): "None",
     Fields: "None",
@@ -86,13 +88,22 @@ def tree_views(plan: TreePlan) -> tuple[dict[str, bytes], dict[str, bytes]]:
     return views, zarr_values
 
 
-def checkpoint_views(draft: Draft, json_items: Mapping[str, JsonValue]) -> dict[str, bytes]:
-    """The files at the top of a checkpoint, and those of its JSON items."""
+def checkpoint_views(
+    draft: Draft,
+    json_items: Mapping[str, JsonValue],
+    files: Mapping[str, Mapping[str, bytes]],
+    by_process: Mapping[str, Mapping[str, bytes]],
+) -> dict[str, bytes]:
+    """The files at the top of a checkpoint, and those of its items that are not trees."""
     views = {}
     for name, value in json_items.items():
         views[f"{name}/{'metrics' if name == METRICS_ITEM else 'metadata'}"] = to_json(value)
+    for name, contents in {**files, **by_process}.items():
+        views.update({f"{name}/{file}": data for file, data in contents.items()})
+    for name in (*json_items, *files, *by_process):
         views[f"{name}/{names.MARKER}"] = names.ITEM_MARKER_TEXT
     handlers = dict.fromkeys(draft.items, _TREE_HANDLER) | dict.fromkeys(json_items, _JSON_HANDLER)
+    handlers |= dict.fromkeys(by_process, _GRAIN_HANDLER) | dict.fromkeys(files, _FILES_HANDLER)
     metadata, now = draft.info.get("metadata"), time.time_ns()
     views[names.CHECKPOINT_METADATA] = to_json(
         {
@@ -115,7 +126,8 @@ def _key_metadata(node: Node, above: str = "") -> list[str]:
     below = children(node)
     if below is None or not node:
         return [above[:-1]]
-    key_type = 1 if isinstance(node, list | tuple | Positions) else 2
+    is_numbered = type(node) is Positions and all(type(key) is int for key in node)
+    key_type = 1 if is_numbered or isinstance(node, list | tuple) else 2
     return [
         keys
         for key, child in below

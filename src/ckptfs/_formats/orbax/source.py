@@ -16,6 +16,7 @@ from ckptfs._formats.orbax import handlers
 from ckptfs._formats.orbax.handlers import Handler
 from ckptfs._formats.orbax.reader import lost_marker, read_json
 from ckptfs._model.documents import JsonValue, expect_shallow, expect_time, parsing
+from ckptfs._model.items import count_processes
 from ckptfs._model.report import Problem, Report
 from ckptfs._model.zarr_metadata import ArrayMetadata
 from ckptfs._storage.folder import Folder
@@ -94,6 +95,7 @@ class _Source(base.Source):
             recorded = fields.get("item_handlers")
             listed = dict(recorded) if isinstance(recorded, dict) else {}
             items = sorted({*map(base.expect_item_name, listed), *handlers.subfolders(children)})
+        self._recorded = listed.keys()
         own = recorded if fields else _recorded_above(folder, children)
         self._children: dict[Item, Collection[str]] = {None: children}
         is_step = listed or "default/" in children
@@ -129,7 +131,11 @@ class _Source(base.Source):
         self.kinds = kinds
 
     @property
-    def metrics(self) -> JsonValue:
+    def own_items(self) -> Collection[Item]:
+        return [item for item in self.kinds if item in self._recorded or not self._recorded]
+
+    @property
+    def saved_metrics(self) -> JsonValue:
         has_metrics = self.kinds.get(METRICS_ITEM) is Kind.JSON
         return cast(JsonValue, self.read(METRICS_ITEM).root) if has_metrics else None
 
@@ -144,9 +150,24 @@ class _Source(base.Source):
                 )
             if self.kinds[item] is Kind.TREE:
                 return handlers.read_arrays(folder, children, self._handlers[item])
+            if item and self.kinds[item] is Kind.PER_PROCESS:
+                return self.files_as_tree(item)
             (file,) = set(children).intersection(foreign.JSON_ITEM_FILES)
             with parsing(folder / file):
                 return StoredTree(folder, expect_shallow(json.loads(folder.read(file))))
+
+    def file_names(self, item: str) -> Collection[str]:
+        return {name for name in self._children[item] if name != names.MARKER and name[-1] != "/"}
+
+    def read_file(self, item: str, name: str) -> bytes:
+        stored = self.folder.read_if_present(f"{item}/{name}")
+        self.refuse_changed()
+        with parsing(self.folder / item / name):
+            if stored is None:
+                raise ValueError("it is missing")
+            if count_processes([name]):
+                json.loads(stored)  # Grain writes nothing else, and there is no checksum.
+        return stored
 
     @contextlib.contextmanager
     def unchanged(self) -> Iterator[None]:
@@ -176,7 +197,7 @@ class _Source(base.Source):
             name: entry.size
             for name, entry in self.folder.entries().items()
             if name != names.MARKER and name.partition("/")[0] != names.LOCK
-            if not (names.is_litter(name) or names.attempt_of(name))
+            if not (names.is_litter(name) or names.attempt_of(name) or names.is_lease(name))
         }
         # An item needs a marker of its own for Orbax to read it on marker storage.
         present = (item for item in self.kinds if item and item not in self._missing)
@@ -219,6 +240,8 @@ def _kind(folder: Folder, children: Collection[str], handler: Handler) -> Kind:
         return Kind.TREE
     if len(set(children).intersection(foreign.JSON_ITEM_FILES)) == 1:
         return Kind.JSON
+    if count_processes([name for name in children if name.endswith(".json")]):
+        return Kind.PER_PROCESS
     if handler is Handler.UNRECORDED and handlers.holds_only_arrays(folder, children):
         return Kind.TREE
     return Kind.TREE if handler in handlers.WRITE_ARRAYS else Kind.OPAQUE

@@ -1,0 +1,98 @@
+"""Whether a save may go to a folder, and which files its commit would make useless."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+
+from ckptfs._commit import evidence, foreign, names
+from ckptfs._commit.lock import refuse_locked
+from ckptfs._commit.ownership import Evidence, Purpose, nested_checkpoints, removable
+from ckptfs._commit.status import State, examine, refuse_item
+from ckptfs._storage.folder import Folder
+from ckptfs._storage.keys import ancestors
+from ckptfs.errors import (
+    AlreadyExistsError,
+    CkptfsError,
+    InvalidArgumentError,
+    NotACheckpointError,
+    UnsupportedError,
+)
+
+_VIEWS_OF_AN_ITEM = (*names.ORBAX_FILES, *foreign.JSON_ITEM_FILES, names.MARKER)
+
+
+@dataclass(frozen=True)
+class Destination:
+    evidence: Evidence
+    marker: bytes | None
+    obsolete: set[str]
+    is_empty: bool = False
+
+
+def check_destination(
+    folder: Folder, overwrite: bool, fixed_names: Collection[str], items: Collection[str]
+) -> Destination:
+    folder.require_writable()
+    if names.is_temporary(folder.name):
+        raise InvalidArgumentError(
+            f"{folder}: {names.TMP_SUFFIX!r} is reserved for unfinished saves"
+        )
+    children, is_file = folder.together(folder.children, folder.is_file)
+    if is_file:
+        raise AlreadyExistsError(f"{folder} is a file; a checkpoint needs a folder")
+    if not children:
+        return Destination(Evidence(frozenset()), None, set(), is_empty=True)
+    status = examine(folder)
+    if status.state is State.OTHER:
+        raise (NotACheckpointError if overwrite else AlreadyExistsError)(
+            f"{folder} already holds files that are not a checkpoint, and ckptfs never "
+            "replaces those. Save to a new folder"
+        )
+    if status.state not in (State.ABSENT, State.UNFINISHED):
+        if not overwrite:
+            raise _occupied(f"{folder} already holds a checkpoint;")
+        if fixed_names:
+            raise UnsupportedError(
+                f"{folder}: layout='zarr' has fixed chunk names, so it cannot overwrite safely. "
+                "Save to a new folder, or use the default layout"
+            )
+        refuse_item(folder, status, "overwrite")
+
+    found = evidence.gather(folder, status, folder.entries())
+    found = evidence.without_marker(folder, found) if overwrite or found.is_proven else found
+    obsolete = removable(found, Purpose.REPLACE)
+    if found.stands:
+        refuse_locked(folder, found.files, obsolete)
+    elif names.ORBAX_FILES & (found.files - obsolete):
+        raise _occupied(
+            f"{folder} holds a checkpoint without its {names.MARKER}, which may be a copy on its "
+            "way. To replace it,"
+        )
+    _refuse_to_disturb(folder, found, obsolete, children, {*items, *fixed_names}, items)
+    return Destination(found, status.marker, obsolete)
+
+
+def _refuse_to_disturb(
+    folder: Folder,
+    found: Evidence,
+    obsolete: set[str],
+    children: Collection[str],
+    written: set[str],
+    items: Collection[str],
+) -> None:
+    """Raises if a fixed name of the new checkpoint would land on what is somebody else's."""
+    staying = {name for name in found.files - obsolete if not names.attempt_of(name)}
+    views = {f"{item}/{name}" for item in items for name in _VIEWS_OF_AN_ITEM}
+    chunks = written.difference(items)
+    taken = nested_checkpoints(found) & written
+    taken |= {n for n in staying if n in views or n in written or chunks & set(ancestors(n))}
+    # What is behind a link is in no listing.
+    taken |= {name for name in written if f"{name}/" in children and (folder / name).is_link()}
+    if taken:
+        raise AlreadyExistsError(
+            f"{folder / min(taken)} is a link, or is not part of the checkpoint there, and the "
+            "new one needs that name. Move it away, or delete the checkpoint first"
+        )
+
+
+def _occupied(fact: str) -> CkptfsError:
+    return AlreadyExistsError(fact).with_hint("pass overwrite=True", command="pass --overwrite")

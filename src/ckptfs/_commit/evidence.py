@@ -1,0 +1,51 @@
+"""Reading the facts from which `ownership` decides."""
+
+import contextlib
+from collections.abc import Collection
+
+from ckptfs._commit import foreign, names, notes
+from ckptfs._commit.ownership import Evidence
+from ckptfs._commit.record import Record
+from ckptfs._commit.status import State, Status
+from ckptfs._storage.folder import Folder
+from ckptfs.errors import CorruptCheckpointError
+
+
+def gather(
+    folder: Folder, status: Status, listing: Collection[str], record: Record | None = None
+) -> Evidence:
+    """`status` must be no older than `listing`. Pass `record` if it has been read already."""
+    files = frozenset(listing)
+    lists = notes.lists_in(folder, files)
+    if status.state in (State.ABSENT, State.OTHER):
+        return Evidence(files, lists=lists)
+    if status.state is State.UNFINISHED:
+        # `utils.create_tmp_directory` reserves a whole folder, with a pending list of nothing.
+        is_reserved = any(name.endswith(names.PENDING) and not lists[name] for name in lists)
+        is_whole = names.is_temporary(folder.name) or (is_reserved and _has_no_attempts(files))
+        return Evidence(files, is_proven=is_whole, lists=lists)
+
+    current = set[str]()
+    if status.pointer:
+        current = {status.pointer.attempt}
+        with contextlib.suppress(CorruptCheckpointError):
+            named = frozenset((record or Record(folder, status.pointer)).family_sizes())
+            return Evidence(files, True, True, named, frozenset(current), lists)
+    elif status.state is State.DAMAGED:
+        current = names.attempts_with(names.RECORD, files) - names.noted_attempts(files)
+    # The files that a record of ours would name are, but for its data, those of Orbax's layout.
+    named = frozenset(foreign.files_of_checkpoint(folder, files, current))
+    is_proven = status.state is not State.DAMAGED
+    return Evidence(files, True, is_proven, named, frozenset(current), lists)
+
+
+def without_marker(folder: Folder, evidence: Evidence) -> Evidence:
+    """For an explicit deletion or overwrite: adds a checkpoint that has lost its marker."""
+    if evidence.stands or names.ORBAX_FILES.isdisjoint(evidence.files):
+        return evidence
+    named = frozenset(foreign.files_of_checkpoint(folder, evidence.files, ()))
+    return Evidence(evidence.files, False, evidence.is_proven, named, lists=evidence.lists)
+
+
+def _has_no_attempts(files: Collection[str]) -> bool:
+    return all(name.endswith(names.PENDING) for name in files if names.attempt_of(name))

@@ -1,0 +1,66 @@
+"""The small files by which writers, deleters and cleaners tell each other what they are doing."""
+
+import contextlib
+import json
+import time
+from collections.abc import Collection, Iterable
+from typing import NamedTuple
+
+from ckptfs._commit import names
+from ckptfs._model.documents import expect, parsing, to_json
+from ckptfs._storage.folder import Folder
+from ckptfs.errors import CorruptCheckpointError, StorageError
+
+
+class Note(NamedTuple):
+    time: float
+    listed: list[str]
+    is_void: bool
+
+
+def write(folder: Folder, attempt: str, suffix: str, listed: Iterable[str] = ()) -> None:
+    """Writes a claim, a heartbeat or a pending list: the time, and some names."""
+    note = {"time": time.time(), "names": sorted(listed)}
+    folder.write(names.attempt_file(attempt, suffix), to_json(note))
+
+
+def retract(folder: Folder, deletion: str) -> None:
+    """Takes a deletion's list back. Where nothing may be deleted, it is marked as void."""
+    name = names.attempt_file(deletion, names.PENDING)
+    try:
+        folder.delete(name)
+    except StorageError:
+        with contextlib.suppress(StorageError):
+            folder.write(name, to_json({"time": time.time(), "void": True}))
+
+
+def read(folder: Folder, name: str) -> Note | None:
+    """Reads a note, or the time from the head of a record."""
+    stored = folder.read_if_present(name)
+    with contextlib.suppress(CorruptCheckpointError), parsing(name):
+        if stored is not None:
+            note, _ = json.JSONDecoder().raw_decode(stored.decode("latin-1"))
+            listed = [expect(entry, str) for entry in note.get("names", ())]
+            return Note(float(note["time"]), listed, "void" in note)
+    return None
+
+
+def lists_in(folder: Folder, files: Collection[str]) -> dict[str, list[str]]:
+    """What each claim and each pending list in force names, by the note's name."""
+    found = [
+        names.attempt_file(attempt, suffix)
+        for suffix in (names.CLAIM, names.PENDING)
+        for attempt in sorted(names.attempts_with(suffix, files))
+    ]
+    pairs = zip(found, folder.map(lambda name: read(folder, name), found), strict=True)
+    return {name: note.listed for name, note in pairs if note and not note.is_void}
+
+
+def pending_attempts(folder: Folder, children: Collection[str]) -> set[str]:
+    """The attempts with a pending list that has not been taken back."""
+
+    def is_in_force(attempt: str) -> bool:
+        note = read(folder, names.attempt_file(attempt, names.PENDING))
+        return not (note and note.is_void)
+
+    return set(filter(is_in_force, sorted(names.attempts_with(names.PENDING, children))))

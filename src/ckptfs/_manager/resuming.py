@@ -1,0 +1,172 @@
+"""Loading the latest step, so that all processes end with the same one.
+
+The leader names a step, everyone loads it, and the leader hears how that went. It then tells all to
+keep what they have, to look again because the step went away, or to pass it over as damaged.
+"""
+
+import warnings
+from collections.abc import Callable, Iterator
+from typing import Any, Generic, NamedTuple, TypeVar
+
+from ckptfs._api.verify import verify
+from ckptfs._commit import foreign, names
+from ckptfs._commit.record import digest
+from ckptfs._commit.status import State, examine, inspect, inspect_if_allowed
+from ckptfs._commit.steps import Step, step_of
+from ckptfs._formats.base import Selection
+from ckptfs._formats.detect import find
+from ckptfs._manager.run import Run
+from ckptfs._runtime.group import Group
+from ckptfs._storage import events
+from ckptfs._storage.folder import Folder
+from ckptfs.errors import (
+    CheckpointError,
+    CkptfsError,
+    CorruptCheckpointError,
+    IncompleteCheckpointError,
+    NotFoundError,
+    ProcessError,
+    StorageError,
+)
+
+T = TypeVar("T")
+
+_MOST_TRIES = 20
+_MOST_NEIGHBOURS = 16
+_CHECKPOINTS = (State.COMMITTED, State.UNMARKED, State.DAMAGED)
+
+
+class Loaded(NamedTuple, Generic[T]):
+    step: int
+    value: T
+
+
+class LatestStep:
+    """One search, inside `group.taking_part`. Adds the steps that it passes over to `damaged`."""
+
+    def __init__(
+        self, run: Run, group: Group, damaged: set[int], fallback: bool, allow_unmarked: bool
+    ) -> None:
+        self._run, self._group, self._damaged = run, group, damaged
+        self._fallback, self._allow_unmarked = fallback, allow_unmarked
+        self._passed: dict[int, str] = {}
+        self._chosen: Step | None = None
+
+    def load(self, load: Callable[[Selection], T]) -> Loaded[T] | None:
+        tries = 0
+        while (choice := self._group.decide(self._choose)) is not None:
+            number, name = choice
+            error: Exception | None = None
+            try:
+                with events.about_step(number):
+                    found = find(self._run.root / name, self._allow_unmarked)
+                    value = load(found)
+                outcome = ["loaded", digest(found.source.status.marker or b"")]
+            except CorruptCheckpointError as damage:
+                error, outcome = damage, ["damaged", str(damage)]
+            except (IncompleteCheckpointError, NotFoundError) as absence:
+                error, outcome = absence, ["absent", ""]
+            verdict, text = self._group.decide(self._judge, outcome)
+            if verdict == "loaded":
+                return Loaded(number, value)
+            if verdict == "damaged":
+                self._pass_over(number, text, error)
+            elif verdict == "absent" or (tries := tries + 1) == _MOST_TRIES:
+                if error:
+                    raise error
+                self._group.decide(self._refuse)  # Which brings the error of whoever has one.
+        if self._passed:
+            first = next(iter(self._passed.values()))
+            raise CorruptCheckpointError(f"no step of {self._run.root} is intact: {first}")
+        return None
+
+    def _choose(self, _: object) -> tuple[int, str] | None:
+        found, above = self._run.latest(self._passed, self._allow_unmarked)
+        # A run is never started afresh beside Orbax's unmarked steps. Loading one explains why.
+        unmarked = (s for s in above if s.status.state is State.UNMARKED and not self._passed)
+        self._chosen = found = found or next(unmarked, None)
+        return (found.number, found.folder.name) if found else None
+
+    def _judge(self, outcomes: list[Any]) -> tuple[str, str]:
+        assert self._chosen
+        number, folder, before = self._chosen
+        if all(outcome == outcomes[0] for outcome in outcomes) and outcomes[0][0] == "loaded":
+            return "loaded", ""
+        now = inspect(folder)
+        if now.marker != before.marker or (before.children and now.children != before.children):
+            return "again", ""
+        # Each process reads only its own shards, so only some may have met the damage.
+        if (damage := next((text for kind, text in outcomes if kind == "damaged"), None)) is None:
+            return "absent", ""
+        if self._fallback:
+            return "damaged", damage
+        older = (s for s in self._run.newest_first(self._run.survey()) if s.number < number)
+        good = next((s.number for s in older if self._counts(s) and _is_good(s.folder)), None)
+        advice = f"The newest good step is {good}; fallback=True loads it"
+        advice = "No earlier step is intact" if good is None else advice
+        return "damaged", f"step {number} is damaged: {damage}. {advice}"
+
+    def _counts(self, step: Step) -> bool:
+        return self._run.counts(step, self._allow_unmarked)
+
+    def _pass_over(self, number: int, text: str, error: Exception | None) -> None:
+        if not self._fallback:
+            raise CorruptCheckpointError(text) from error
+        warnings.warn(
+            f"passing over damaged step {number} of {self._run.root}: {text}", stacklevel=4
+        )
+        self._passed[number] = text
+        self._damaged.add(number)
+
+    def _refuse(self, _: object) -> None:
+        raise ProcessError(
+            f"the processes see different checkpoints in {self._run.root}. All must use the same "
+            "place, on storage that they share"
+        )
+
+
+def _is_good(folder: Folder) -> bool:
+    try:
+        return verify(folder.location, allow_unmarked=True).ok
+    except (CheckpointError, NotFoundError):
+        return False
+
+
+def earlier_work(run: Run, refusal: type[CkptfsError]) -> str | None:
+    """For a run with no step: what in it looks like one. Raises if the root is no run at all."""
+    root, listing = run.root, run.survey()
+    if not listing.children and root.is_file():
+        raise refusal(f"{root} is a file, not the folder of a run")
+    if listing.children and examine(root).state in _CHECKPOINTS:
+        raise refusal(
+            f"{root} is a checkpoint, not the folder of a run. Give the manager the folder above "
+            "its steps, or use ckptfs.load"
+        )
+    sign = next(_signs(root, sorted(listing.children, key=_steps_first)), None)
+    return sign and f"{root} has no step to resume from, but {sign}"
+
+
+def _steps_first(name: str) -> tuple[bool, str]:
+    return not any(map(str.isdigit, name)), name
+
+
+def _signs(root: Folder, children: list[str]) -> Iterator[str]:
+    for name in [child for child in children if not child.endswith("/")][:_MOST_NEIGHBOURS]:
+        try:
+            if name.endswith(".safetensors") or foreign.is_msgpack_tree(root, name):
+                yield f"{root / name} looks like a checkpoint. Set step_prefix to fit, or load it"
+        except StorageError:
+            continue
+    folders = [c[:-1] for c in children if c.endswith("/") and not names.is_temporary(c)]
+    for folder in (root / name for name in folders[:_MOST_NEIGHBOURS]):
+        if (status := inspect_if_allowed(folder)) is None:
+            continue
+        inside = sorted(c[:-1] for c in status.children if c.endswith("/"))
+        if status.state in _CHECKPOINTS:
+            yield f"{folder} is ignored, since its name does not fit step_prefix"
+        elif status.state is State.UNFINISHED and not names.noted_attempts(status.children):
+            yield f"{folder} holds part of a checkpoint, without its {names.MARKER}"
+        elif steps := [name for name in inside if step_of(name) is not None]:
+            nested = inspect_if_allowed(folder / steps[-1])
+            if nested and nested.state in _CHECKPOINTS:
+                yield f"{folder} has steps. Is that the run?"

@@ -1,0 +1,90 @@
+"""The key-value store of JAX's coordination service. It needs no device, so any thread may wait."""
+
+import contextlib
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+from ckptfs.errors import ProcessError
+
+POLL_SECONDS = 0.25
+
+
+def is_initialized() -> bool:
+    if "jax" not in sys.modules:
+        return False
+    import jax
+
+    return bool(jax.distributed.is_initialized())
+
+
+def process_count() -> int:
+    return int(sys.modules["jax"].process_count()) if is_initialized() else 1
+
+
+def process_index() -> int:
+    return int(sys.modules["jax"].process_index()) if is_initialized() else 0
+
+
+def is_distributed() -> bool:
+    return process_count() > 1
+
+
+class Keys:
+    """The keys below a prefix."""
+
+    def __init__(self, prefix: str) -> None:
+        self.prefix = prefix
+
+    def __truediv__(self, name: object) -> "Keys":
+        return Keys(f"{self.prefix}{name}/")
+
+    def put(self, key: object, value: bytes) -> None:
+        with _client() as client:
+            client.key_value_set_bytes(f"{self.prefix}{key}", value, True)
+
+    def put_new(self, key: object, value: bytes) -> bool:
+        """Tells whether this was the first to set the key."""
+        with _client("ALREADY_EXISTS") as client:
+            client.key_value_set_bytes(f"{self.prefix}{key}", value, False)
+            return True
+        return False
+
+    def get(self, key: object, seconds: float = 0) -> bytes | None:
+        """Waits so long for the key to be set."""
+        name = f"{self.prefix}{key}"
+        with _client("NOT_FOUND", "DEADLINE_EXCEEDED") as client:
+            if seconds:
+                return bytes(client.blocking_key_value_get_bytes(name, int(seconds * 1000)))
+            return bytes(client.key_value_try_get_bytes(name))
+        return None
+
+    def all(self) -> dict[str, bytes]:
+        with _client() as client:
+            found = client.key_value_dir_get_bytes(self.prefix)
+        return {key.rpartition("/")[2]: bytes(value) for key, value in found}
+
+    def count(self, key: object) -> int:
+        """Adds one to a counter, and returns its new value."""
+        with _client() as client:
+            return int(client.key_value_increment(f"{self.prefix}{key}", 1))
+
+    def clear(self) -> None:
+        with _client() as client:
+            client.key_value_delete(self.prefix.rstrip("/"))
+
+
+@contextlib.contextmanager
+def _client(*expected: str) -> Iterator[Any]:
+    """Leaves the block quietly on the `expected` status codes."""
+    from ckptfs._runtime.internals import coordination_client
+
+    if (client := coordination_client()) is None:
+        raise ProcessError("jax.distributed has been shut down")
+    try:
+        yield client
+    except RuntimeError as error:
+        if not str(error).startswith(expected):
+            raise ProcessError(
+                f"lost the coordination service, which process 0 runs: {error}"
+            ) from error

@@ -1,0 +1,135 @@
+"""Telling the log, a manager's `on_event` and `jax.monitoring` what was done.
+
+The listener travels in a context variable, which the core's threads inherit. So a retry deep in a
+backend is reported to the manager whose save it delays, and nothing in between has to know.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import contextvars
+import logging
+import math
+import sys
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from ckptfs._storage.location import Location
+
+_log = logging.getLogger("ckptfs")
+_SECONDS_BETWEEN_WARNINGS = 10.0
+
+
+@dataclass(frozen=True)
+class Event:
+    """Something that ckptfs did."""
+
+    kind: str
+    """One of "saved", "loaded", "deleted" and "retried"."""
+    location: Location | None = None
+    step: int | None = None
+    nbytes: int = 0
+    seconds: float = 0.0
+    """How long it took; for a retry, the pause before it."""
+    blocked_seconds: float = 0.0
+    """How long the caller had to wait for it."""
+
+
+@dataclass
+class Tally:
+    nbytes: int = 0
+
+
+@dataclass
+class Audience:
+    """Who hears of events, and when they were last warned of a retry."""
+
+    listener: Callable[[Event], object] | None = None
+    _last_warning: float = field(default=-math.inf, init=False)
+    _unreported: int = field(default=0, init=False)
+
+    def warn_of_retry(self, error: Exception, location: Location | None) -> None:
+        self._unreported += 1
+        if (now := time.monotonic()) - self._last_warning >= _SECONDS_BETWEEN_WARNINGS:
+            others, self._unreported, self._last_warning = self._unreported - 1, 0, now
+            at = f" for {location}" if location else ""
+            more = f" ({others:,} more since the last warning)" if others > 0 else ""
+            _log.warning("retrying a storage call%s: %s%s", at, error, more)
+
+
+@dataclass(frozen=True)
+class _Scope:
+    audience: Audience
+    location: Location | None = None
+    step: int | None = None
+    blocked_seconds: float | None = None
+
+
+_ANYONE = _Scope(Audience())
+_scope = contextvars.ContextVar("ckptfs events", default=_ANYONE)
+
+
+@contextlib.contextmanager
+def _within(scope: _Scope) -> Iterator[None]:
+    token = _scope.set(scope)
+    try:
+        yield
+    finally:
+        _scope.reset(token)
+
+
+def _own_scope() -> _Scope:
+    return _Scope(Audience()) if (scope := _scope.get()) is _ANYONE else scope
+
+
+def told_to(audience: Audience, location: Location) -> contextlib.AbstractContextManager[None]:
+    return _within(_Scope(audience, location))
+
+
+def about_step(step: int) -> contextlib.AbstractContextManager[None]:
+    return _within(replace(_own_scope(), step=step))
+
+
+def in_background(blocked_seconds: float) -> contextlib.AbstractContextManager[None]:
+    """For work that the caller waited only so long for."""
+    return _within(replace(_own_scope(), blocked_seconds=blocked_seconds))
+
+
+@contextlib.contextmanager
+def measured(kind: str, location: Location, nbytes: int = 0) -> Iterator[Tally]:
+    """Reports the block as one event, unless it fails."""
+    scope, tally, start = replace(_own_scope(), location=location), Tally(nbytes), time.monotonic()
+    with _within(scope):
+        yield tally
+    seconds = time.monotonic() - start
+    blocked = seconds if scope.blocked_seconds is None else scope.blocked_seconds
+    _log.info(
+        "%s %s: %d bytes in %.3f s (%.3f s blocked)", kind, location, tally.nbytes, seconds, blocked
+    )
+    _send(Event(kind, location, scope.step, tally.nbytes, seconds, blocked), scope.audience)
+
+
+def note_retry(error: Exception, pause: float) -> None:
+    scope = _scope.get()
+    scope.audience.warn_of_retry(error, scope.location)
+    blocked = pause if scope.blocked_seconds is None else 0.0
+    _send(Event("retried", scope.location, scope.step, 0, pause, blocked), scope.audience)
+
+
+def _send(event: Event, audience: Audience) -> None:
+    """A broken dashboard must not cost a checkpoint."""
+    try:
+        if audience.listener:
+            with _within(_ANYONE):
+                audience.listener(event)
+        if monitoring := sys.modules.get("jax.monitoring"):
+            name = f"/jax/ckptfs/{event.kind}"
+            monitoring.record_event(name)
+            monitoring.record_event_duration_secs(f"{name}/seconds", event.seconds)
+            monitoring.record_event_duration_secs(f"{name}/blocked_seconds", event.blocked_seconds)
+            monitoring.record_scalar(f"{name}/bytes", event.nbytes)
+    except Exception:
+        _log.exception("a listener failed on %s", event)

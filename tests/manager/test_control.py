@@ -1,0 +1,277 @@
+"""Schedules, retention, and a run that other managers use at the same time."""
+
+import logging
+import threading
+import time
+
+import flax.serialization
+import jax
+import numpy as np
+import pytest
+
+import ckptfs
+from ckptfs import Best, CheckpointManager
+from ckptfs.testing import CountingStorage, FaultyStorage, StorageWrapper
+from ckptfs_backends.memory import MemoryStorage
+from tests.promises.control import frozen_at
+from tests.support.backends import FiveMethods, Gated, files, put
+from tests.support.trees import version, which_version
+
+
+def saved(run, step, **options):
+    run.save(step, version(step), **options)
+    run.wait()
+
+
+def test_save_when_adds_to_the_schedule_and_is_asked_once():
+    asked = []
+    run = CheckpointManager(FiveMethods(), 5, save_when=lambda s: asked.append(s) or s == 3)
+    foreseen = [(run.should_save(step), run.save(step, step)) for step in range(7)]
+    run.close()
+    assert all(a == b for a, b in foreseen) and run.steps() == [0, 3, 5]
+    assert asked == [1, 2, 3, 4, 6]
+    assert not CheckpointManager(FiveMethods(), save_when=lambda step: False).should_save(1)
+
+
+def test_a_busy_manager_may_skip_and_should_save_holds_good():
+    storage = Gated(FiveMethods())
+    with CheckpointManager(storage, if_busy="skip") as run:
+        assert run.save(0, 0) and not run.save(1, 1) and not run.should_save(2)
+        storage.gate.set()
+        run.wait()
+        assert not run.save(2, 2) and run.save(3, 3)
+    assert run.steps() == [0, 3]
+
+
+def test_keep_is_one_more_rule_and_its_failure_deletes_nothing(caplog):
+    def keep(infos):
+        assert all(info.time for info in infos)
+        return [info.step for info in infos if info.metrics["good"]]
+
+    with CheckpointManager(FiveMethods(), keep=keep, keep_every=4) as run:
+        for step in range(1, 7):
+            run.save(step, step, metrics={"good": step == 2})
+        run.wait()
+        assert run.steps() == [2, 4, 6]
+        run.save(7, 7, metrics={})
+    assert run.steps() == [2, 4, 6, 7] and "KeyError" in caplog.text
+    run.delete(4)
+    run.delete(4)
+    assert run.steps() == [2, 6, 7]
+
+
+def test_metrics_set_by_an_evaluator_count_for_the_trainer(root):
+    trainer = CheckpointManager(root, keep_last=2, keep_best=Best("score", mode="max"))
+    evaluator = CheckpointManager(root)
+    for step, score in enumerate([1, 9, 2, 3, 4]):
+        saved(trainer, step, metrics={"loss": step})
+        assert trainer.best_step() == (None, 0, 1, 1, 1)[step]
+        evaluator.set_metrics(step, {"score": np.float32(score)})
+    assert trainer.steps() == [1, 3, 4]
+    evaluator.set_metrics(1, {"other": 0})
+    ckptfs.copy(root / "1", root / "best")
+    assert (
+        trainer.metrics(1)
+        == ckptfs.open(root / "best").metrics
+        == {"loss": 1, "score": 9, "other": 0}
+    )
+    saved(trainer, 1, overwrite=True)
+    assert trainer.best_step() == 4 and trainer.steps() == [3, 4]
+    assert len(files(root / ".ckptfs-changes")) == 2
+    with pytest.raises(ckptfs.NotFoundError):
+        evaluator.set_metrics(1, {"score": 1})
+    put(
+        root / "4/ckptfs-metrics.json",
+        files(root / "4")["ckptfs-metrics.json"].replace(b"4.0", b"9.0"),
+    )
+    assert not ckptfs.verify(root / "4").ok
+
+
+def test_each_follower_holds_its_step_by_a_lease_of_its_own(root):
+    trainer = CheckpointManager(root, keep_last=1)
+    saved(trainer, 1)
+    first, second = (CheckpointManager(root).follow(timeout=0) for _ in range(2))
+    assert next(first) == next(second) == 1
+    saved(trainer, 2)
+    assert next(first) == 2
+    saved(trainer, 3)
+    with pytest.raises(ckptfs.LockedError, match="follows"):
+        trainer.delete(1)
+    assert trainer.steps() == [1, 2, 3] and list(second) == [2, 3]
+    with frozen_at(time.time() + 120):  # The first has died, for all that anyone can tell.
+        saved(trainer, 4)
+    assert trainer.steps() == [4] and list(first) == [4]
+    assert {name.partition("/")[0] for name in files(root)} == {"4"}
+
+
+def test_follow_waits_for_steps_and_may_delete_the_one_in_hand():
+    storage = FiveMethods()
+    trainer, evaluator, seen = CheckpointManager(storage), CheckpointManager(storage), []
+    saved(trainer, 0)
+    threading.Timer(0.1, saved, [trainer, 1]).start()
+    for step in evaluator.follow(timeout=120, after=0):
+        seen.append(which_version(evaluator.load(step)))
+        evaluator.delete(step)
+        break
+    assert seen == [1] and evaluator.steps() == [0]
+
+
+def test_a_follower_that_may_not_write_still_reads(caplog):
+    saved(CheckpointManager(storage := FiveMethods()), 1)
+    reading = FaultyStorage(
+        storage, lambda _, c: c.method == "write", error=ckptfs.PermissionDeniedError
+    )
+    assert list(CheckpointManager(reading).follow(0)) == [1] and "no lease" in caplog.text
+
+
+@pytest.mark.parametrize("call", ["latest_step", "steps", "load", "resume"])
+@pytest.mark.parametrize("after", ["children", "commit_success.txt", ".record"])
+def test_a_reader_whose_step_expires_looks_again(call, after):
+    class Overtaken(StorageWrapper):
+        def intercept(self, request, proceed):
+            result = proceed()
+            if (request.method == after or request.key.endswith(after)) and later:
+                saved(trainer, later.pop())
+            return result
+
+    trainer, later = CheckpointManager(storage := MemoryStorage(), keep_last=1), [2]
+    saved(trainer, 1)
+    reader = CheckpointManager(Overtaken(storage))
+    answers = {
+        "latest_step": reader.latest_step,
+        "steps": lambda: reader.steps()[-1],
+        "load": lambda: which_version(reader.load()),
+        "resume": lambda: reader.resume(None)[0] - 1,
+    }
+    was_seen_whole = call in ("latest_step", "steps") and after != "children"
+    assert answers[call]() == (1 if was_seen_whole else 2)
+
+
+def test_resume_never_starts_afresh_in_silence(tmp_path):
+    saved(CheckpointManager(tmp_path / "job/run"), 30)
+    for root in ("job/run/30", "job/run/30/default", "job/run/30/commit_success.txt"):
+        with pytest.raises(ckptfs.InvalidArgumentError, match="not the folder of a run"):
+            CheckpointManager(tmp_path / root).resume(None)
+    with pytest.warns(UserWarning, match="run has steps"):
+        CheckpointManager(tmp_path / "job").resume(None)
+    with pytest.warns(UserWarning, match="step_prefix"):
+        CheckpointManager(tmp_path / "job/run", step_prefix="step").resume(None)
+    (tmp_path / "job/run/30/commit_success.txt").unlink()
+    with pytest.warns(UserWarning, match="without its commit_success.txt"):
+        CheckpointManager(tmp_path / "job/run").resume(None)
+
+
+def test_flaxs_files_are_resumed_from_and_never_deleted(tmp_path):
+    for step in (7, 10):
+        (tmp_path / f"checkpoint_{step}").write_bytes(
+            flax.serialization.to_bytes({"w": np.full(2, step)})
+        )
+    with pytest.warns(UserWarning, match="looks like a checkpoint"):
+        assert CheckpointManager(tmp_path).resume(None)[0] == 0
+    with CheckpointManager(tmp_path, keep_last=1, step_prefix="checkpoint") as run:
+        start, state = run.resume({"w": np.zeros(2, int)})
+        assert (start, state["w"].tolist(), run.load(7)["w"].tolist()) == (11, [10, 10], [7, 7])
+        run.save(11, state)
+        run.save(12, state)
+    assert run.steps() == [7, 10, 12]
+
+
+@pytest.mark.parametrize("skew", [-3600, 0])
+@pytest.mark.parametrize("has_resumed", [False, True])
+def test_a_manager_that_was_replaced_changes_nothing(skew, has_resumed):
+    old = CheckpointManager(storage := FiveMethods(), keep_last=1)
+    if has_resumed:
+        old.resume(None)
+    saved(old, 100)
+    with frozen_at(time.time() + skew):
+        new = CheckpointManager(storage, keep_last=2)
+        new.resume(None)
+    saved(old, 105)  # Resuming alone, as an evaluator may, stops nobody.
+    saved(new, 110)
+    before = dict(storage.objects)
+    for change in (lambda: saved(old, 120), lambda: old.rewind(0), lambda: old.delete(110)):
+        with pytest.raises(ckptfs.SupersededError, match="saved step 110"):
+            change()
+    assert storage.objects == before
+    old.resume(None)
+    saved(old, 120)
+    with pytest.raises(ckptfs.SupersededError):
+        saved(new, 130)
+
+
+def test_a_save_that_is_replaced_while_it_runs_does_not_commit():
+    old = CheckpointManager(gated := Gated(storage := FiveMethods(), only="120"), keep_last=1)
+    saved(old, 100)
+    old.save(120, version(120))
+    (new := CheckpointManager(storage)).resume(None)
+    saved(new, 110)
+    gated.gate.set()
+    with pytest.raises(ckptfs.SupersededError):
+        old.wait()
+    assert new.steps() == [100, 110]
+
+
+def test_ctrl_c_while_a_save_starts_leaves_it_known(monkeypatch):
+    def interrupted(thread):
+        monkeypatch.undo()
+        thread.start()
+        raise KeyboardInterrupt
+
+    run = CheckpointManager(FiveMethods())
+    monkeypatch.setattr(threading.Thread, "start", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        run.save(1, 1)
+    run.wait()
+    assert run.steps() == [1]
+
+
+def test_events_go_to_the_log_the_listener_and_jax(caplog, monkeypatch):
+    caplog.set_level(logging.INFO, "ckptfs")
+    monkeypatch.setattr(time, "sleep", lambda seconds: None)
+    events, monitored, progress, failures = [], [], [], list(range(9))
+    flaky = FaultyStorage(
+        MemoryStorage(), lambda _, c: bool(".data" in c.key and failures and failures.pop() + 1)
+    )
+    listen = lambda name, *_, **__: monitored.append(name)  # noqa: E731
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    options = {"on_event": events.append, "progress": lambda *done: progress.append(done)}
+    with CheckpointManager(flaky / "run", keep_last=1, **options) as run:
+        for step in (1, 2):
+            run.save(step, np.zeros(1000))
+        run.load()
+    jax.monitoring.unregister_event_duration_listener(listen)
+    expected = [("retried", 1)] * 9 + [("saved", 1), ("saved", 2), ("deleted", 1), ("loaded", 2)]
+    assert [(event.kind, event.step) for event in events] == expected
+    assert all(e.location == run.root / str(e.step) and e.seconds > 0 for e in events)
+    assert all(8000 <= event.nbytes < 16000 for event in events[9:])
+    assert [record.levelname for record in caplog.records] == ["WARNING", *["INFO"] * 4]
+    assert "/jax/ckptfs/saved/seconds" in monitored and progress.count((8000, 8000)) == 3
+
+
+def test_a_listener_may_use_the_manager_and_may_fail(caplog):
+    def listen(event):
+        if event.kind == "saved":
+            run.wait()
+            raise KeyError(run.load(event.step))
+
+    with CheckpointManager(FiveMethods(), on_event=listen) as run:
+        run.save(1, 42)
+    assert run.steps() == [1] and "KeyError: 42" in caplog.text
+
+
+def test_the_calls_of_a_long_run_do_not_grow_with_its_steps():
+    def calls(steps):
+        saved(CheckpointManager(storage := MemoryStorage()), 0, metrics={"loss": 1})
+        for name, data in files(storage / "0").items():
+            for step in range(1, steps):
+                put(storage / str(step) / name, data)
+        counted = CountingStorage(storage)
+        saved(CheckpointManager(counted, keep_last=2, keep_every=1), steps)
+        first = sum(not call.key.endswith(".beat") for call in counted.log)
+        run = CheckpointManager(counted, keep_best=Best("loss"))
+        run.best_step()
+        counted.reset()
+        assert run.best_step() == steps - 1
+        return first, len(counted.log)
+
+    assert calls(20) == calls(200)

@@ -1,0 +1,397 @@
+"""Promise 5 beside other people's files and tools. Only public names are used."""
+
+import contextlib
+import errno
+import json
+import os
+import pickle
+import random
+import shutil
+import time
+
+import msgpack
+import numpy as np
+import pytest
+
+import ckptfs
+from ckptfs import Best, CheckpointManager, utils
+from ckptfs.testing import CountingStorage, FaultyStorage, StorageWrapper
+from ckptfs_backends.local import LocalStorage
+from ckptfs_backends.memory import MemoryStorage
+from tests.promises.control import DAYS, frozen_at
+from tests.promises.outcomes import crash, deleting, save, save_step, stored, writing
+from tests.support.backends import FiveMethods, Serial, files, put
+from tests.support.trees import version, which_version
+
+MINE = {
+    "notes.txt": b"mine",
+    "eval/scores.json": b"{}",
+    "eval/metadata": b"mine",
+    "preds/.zarray": b"{}",
+    "preds/0": b"an array of my own",
+    "d/mine.bin": b"mine",
+    "default/plots/a.png": b"mine",
+}
+
+
+def days_later():
+    return frozen_at(time.time() + DAYS)
+
+
+def plant(place, contents):
+    for name, data in contents.items():
+        put(place / name, data)
+
+
+def denied(storage, when):
+    return FaultyStorage(storage, lambda _, call: when(call), error=ckptfs.PermissionDeniedError)
+
+
+@pytest.fixture(scope="session")
+def steps_to_copy(tmp_path_factory):
+    """Step 1 as ckptfs and as Orbax write it, in each layout."""
+    import orbax.checkpoint as ocp
+
+    root = tmp_path_factory.mktemp("steps")
+    for layout in ("ocdbt", "zarr"):
+        save_step(root / f"ckptfs-{layout}", 1, layout=layout)
+        handlers = {
+            "default": ocp.PyTreeCheckpointHandler(use_ocdbt=layout == "ocdbt"),
+            "config": ocp.JsonCheckpointHandler(),
+        }
+        with ocp.CheckpointManager(root / f"orbax-{layout}", item_handlers=handlers) as run:
+            items = {"default": ocp.args.PyTreeSave(version(1)), "config": ocp.args.JsonSave({})}
+            run.save(1, args=ocp.args.Composite(**items))
+    return {path.name: files(ckptfs.locate(path / "1")) for path in root.iterdir()}
+
+
+WRITERS = ["ckptfs-ocdbt", "ckptfs-zarr", "orbax-ocdbt", "orbax-zarr"]
+
+
+@pytest.mark.parametrize("writer", WRITERS[:2])
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("meanwhile", ["cleanup", "saves"])
+def test_a_step_that_is_copied_in_arrives_whole(storage, steps_to_copy, writer, seed, meanwhile):
+    order = sorted(steps_to_copy[writer].items())
+    random.Random(seed).shuffle(order)
+    with days_later(), CheckpointManager(storage / "run", keep_last=1, on_preemption=None) as run:
+        for count, (name, data) in enumerate(order[:-1]):
+            for part in (data[: len(data) // 2], data):
+                put(storage / "run/1" / name, part)
+                if meanwhile == "cleanup":
+                    ckptfs.cleanup(storage / "run", older_than=0)
+                else:
+                    run.save((run.latest_step() or 1) + 1, 0)
+                    run.wait()
+            assert dict(order[: count + 1]).items() <= files(storage / "run/1").items(), name
+    put(storage / "run/1" / order[-1][0], order[-1][1])
+    assert stored(storage / "run/1") == 1 and ckptfs.verify(storage / "run/1").ok
+
+
+@pytest.mark.parametrize("writer", WRITERS)
+def test_a_step_whose_data_is_on_its_way_neither_expires_nor_counts(steps_to_copy, writer, caplog):
+    storage, step = Serial("rename"), steps_to_copy[writer]
+    late = [n for n in step if n.endswith((".data", "/0.0", "/c/0/0")) or n.startswith("default/d/")]
+    save_step(storage / "run", 0)
+    plant(storage / "run/1", {name: step[name] for name in step if name not in late})
+    before = files(storage / "run")
+    save_step(storage / "run", 2, keep_last=2)
+    assert late and before.items() <= files(storage / "run").items()
+    assert "still being copied" in caplog.text
+    plant(storage / "run/1", step)
+    save_step(storage / "run", 3, keep_last=1)
+    assert set(storage.children("run")) == {"3/"}
+
+
+def test_a_save_does_not_land_on_a_copy_that_lacks_only_its_marker(storage, steps_to_copy):
+    plant(storage / "run/1", steps_to_copy["ckptfs-ocdbt"])
+    storage.delete("run/1/commit_success.txt")
+    before = dict(storage.objects)
+    with pytest.raises(ckptfs.AlreadyExistsError, match="copy on its way"):
+        save_step(storage / "run", 1)
+    assert storage.objects == before
+    ckptfs.delete(storage / "run/1")
+    assert storage.objects == {}
+
+
+@pytest.mark.parametrize("name", ["weights", "d", "deep/er"])
+def test_an_item_copied_into_another_checkpoint_stays(storage, name):
+    save_step(storage / "run", 1)
+    save_step(storage / "other", 3)
+    plant(storage / "run/1" / name, files(storage / "other/3/default"))
+    plant(storage / "run/1/backup", files(storage / "run/1/default"))
+    for change in (lambda: None, lambda: save_step(storage / "run", 5, step=1)):
+        change()
+        with days_later():
+            ckptfs.cleanup(storage / "run", older_than=0)
+        assert (stored(storage / "run/1" / name), stored(storage / "run/1/backup")) == (3, 1)
+
+
+LOOKALIKES = {
+    "pickle": {"checkpoint": pickle.dumps({"w": [1, 2]})},
+    "large pickle": {"checkpoint": pickle.dumps(bytes(1 << 17))},
+    "cut msgpack": {"checkpoint": msgpack.packb({"w": bytes(1 << 17)})[:-9]},
+    "text": {"_METADATA": b"what I did today"},
+    "other JSON": {"_CHECKPOINT_METADATA": b'{"owner": "me"}'},
+    "empty marker": {"orbax.checkpoint": b""},
+    "pickled item": {"model/checkpoint": pickle.dumps([])},
+}
+
+
+@pytest.mark.parametrize("kind", LOOKALIKES)
+def test_only_what_parses_is_a_checkpoint(kind):
+    storage = Serial("rename")
+    plant(storage / "run/100", LOOKALIKES[kind])
+    before = dict(storage.objects)
+    for change in (ckptfs.delete, lambda where: save(where, 1, overwrite=True)):
+        with pytest.raises(ckptfs.NotACheckpointError):
+            change(storage / "run/100")
+    for step in (50, 200):
+        save_step(storage / "run", step, keep_last=1)
+    assert before.items() <= storage.objects.items()
+    assert CheckpointManager(storage / "run").steps() == [200]
+
+
+@pytest.mark.parametrize("writer", WRITERS)
+@pytest.mark.parametrize("damaged", ["", ".record", "commit_success.txt"])
+def test_replacing_a_step_takes_its_own_files_only(storage, steps_to_copy, writer, damaged):
+    old = steps_to_copy[writer]
+    hit = {name: b"cut" for name in old if damaged and name.endswith(damaged) and "/" not in name}
+    plant(storage / "run/1", old | hit | MINE)
+    save(storage / "run/1/ema", 7)
+    save_step(storage / "run", 3, step=1)
+    save_step(storage / "clean", 3, step=1)
+    left = files(storage / "run/1")
+    assert (stored(storage / "run/1"), stored(storage / "run/1/ema")) == (3, 7)
+    assert MINE.items() <= left.items()
+    own = [name for name in left if name not in MINE and not name.startswith("ema/")]
+    assert len(own) == len(files(storage / "clean/1")), own
+
+
+@pytest.mark.parametrize("writer", WRITERS)
+def test_retention_takes_a_steps_own_files_only(storage, steps_to_copy, writer, caplog):
+    plant(storage / "run/1", steps_to_copy[writer] | MINE)
+    save_step(storage / "run", 2, keep_last=1)
+    assert files(storage / "run/1") == MINE and "not the checkpoint's" in caplog.text
+    assert CheckpointManager(storage / "run").steps() == [2]
+
+
+def test_an_item_does_not_take_the_place_of_a_nested_checkpoint(storage):
+    save_step(storage / "run", 1)
+    save(storage / "run/1/ema", 7)
+    before = dict(storage.objects)
+    with (
+        pytest.raises(ckptfs.AlreadyExistsError, match="ema"),
+        CheckpointManager(storage / "run") as run,
+    ):
+        run.save(1, version(2), items={"ema": version(2)}, overwrite=True)
+    assert storage.objects == before
+
+
+@pytest.mark.parametrize("how", ["refused", "killed"])
+def test_a_deletion_that_did_not_uncommit_is_void(controlled, how):
+    storage = Serial("marker")
+    save(storage / "a", 1)
+    plant(storage / "a", MINE)
+    if how == "refused":
+        with pytest.raises(ckptfs.PermissionDeniedError):
+            ckptfs.delete(denied(storage, lambda call: call.method == "delete") / "a")
+        utils.lock(storage / "a")
+    else:
+        crash(storage, lambda faulty: ckptfs.delete(faulty / "a"), deleting("commit_success.txt"))
+    with days_later():
+        ckptfs.cleanup(storage / "a")
+    assert stored(storage / "a") == 1 and MINE.items() <= files(storage / "a").items()
+
+
+KEY = "&encrypt_key=" + "0" * 64
+URLS = [
+    "file://{}",
+    "file://{}?commit=marker",
+    "fsspec+file://{}",
+    "encrypt+file://{}?commit=marker" + KEY,
+]
+
+
+@pytest.mark.parametrize("url", URLS)
+@pytest.mark.parametrize("inner", ["", "default", "default/d", "extra"])
+def test_what_a_link_leads_to_is_untouched(tmp_path, url, inner):
+    save_step(url.format(tmp_path / "run"), 1)
+    (tmp_path / "run/1/extra").mkdir()
+    (tmp_path / "run/1/extra/a.txt").write_text("mine")
+    shutil.move(tmp_path / "run/1" / inner, tmp_path / "elsewhere")
+    (tmp_path / "run/1" / inner).symlink_to(tmp_path / "elsewhere")
+    before, root = files(ckptfs.locate(tmp_path / "elsewhere")), url.format(tmp_path / "run")
+    if inner == "default":
+        with pytest.raises(ckptfs.AlreadyExistsError, match="link"):
+            save_step(root, 3, step=1)
+    save_step(root, 2, keep_last=1)
+    if inner.startswith("default"):  # Its files are in no listing, so retention has left it.
+        ckptfs.delete(url.format(tmp_path / "run/1"))
+    assert files(ckptfs.locate(tmp_path / "elsewhere")) == before
+    assert CheckpointManager(root).steps() == [2]
+
+
+@pytest.mark.parametrize("metric", ["val_loss", "loss", "name"])
+def test_a_metric_that_no_step_reports_deletes_nothing(metric, caplog):
+    with CheckpointManager(FiveMethods(), keep_last=1, keep_best=Best(metric)) as run:
+        for step in range(4):
+            run.save(step, step, metrics={"val/loss": step, "train": {"loss": 1}, "name": "a"})
+    assert run.steps() == [0, 1, 2, 3]
+    (warning,) = caplog.messages
+    assert "'val/loss'" in warning and "'loss' inside 'train'" in warning
+
+
+def test_a_step_that_cannot_be_removed_stays_whole_and_stops_no_other(storage, caplog):
+    stuck = denied(
+        storage, lambda c: c.method == "delete" and c.key.split("/")[1][:2] in ("1", "1.")
+    )
+    save_step(storage / "run", 1)
+    with CheckpointManager(stuck / "run", keep_last=1, on_preemption=None) as run:
+        for step in range(2, 6):
+            run.save(step, version(step))
+    assert run.steps() == [1, 5] and stored(storage / "run/1") == 1
+    assert caplog.text.count("run/1 has expired, but cannot be removed") == 1
+
+
+def test_a_folder_that_cannot_be_cleaned_stops_no_other(storage):
+    for name in "abc":
+        crash(storage, lambda faulty, n=name: save(faulty / "run" / n, 1), writing(".record"))
+    stuck = denied(storage, lambda c: c.method != "list_objects" and c.key.startswith("run/a"))
+    with days_later(), pytest.raises(ckptfs.PermissionDeniedError):
+        ckptfs.cleanup(stuck / "run")
+    assert {name[0] for name in files(storage / "run")} == {"a"}
+
+
+@pytest.mark.parametrize("protocol", ["rename", "marker"])
+@pytest.mark.parametrize("age", [0, DAYS])
+def test_a_manager_clears_killed_saves_from_a_full_disk(protocol, age, monkeypatch):
+    def is_full(_, call):
+        return call.method == "write" and sum(n.endswith(".claim") for n in storage.objects) > 1
+
+    storage = Serial(protocol)
+    for step in (1, 2):
+        crash(storage, lambda f, s=step: save(f / "run" / str(s), s), writing(".record"))
+    disk = FaultyStorage(storage, is_full, error=lambda m: ckptfs.StorageError(errno.ENOSPC, m))
+    now = [time.time() + age]
+    monkeypatch.setattr(time, "time", lambda: now[0])
+    monkeypatch.setattr(time, "sleep", lambda seconds: now.append(now.pop() + seconds))
+    if not age:  # Too young to be taken for dead, until the room is needed.
+        with pytest.raises(ckptfs.StorageError):
+            save_step(disk / "run", 3)
+    save_step(disk / "run", 3)
+    assert set(storage.children("run")) == {"3/"}
+
+
+@pytest.mark.parametrize("writer", ["ckptfs-ocdbt", "orbax-ocdbt"])
+@pytest.mark.parametrize("item", ["default", "config"])
+def test_a_lock_on_an_item_is_refused_or_protects(storage, steps_to_copy, writer, item):
+    plant(storage / "run/1", steps_to_copy[writer])
+    with pytest.raises(ckptfs.InvalidArgumentError, match="Lock that step"):
+        utils.lock(storage / "run/1" / item)
+    put(storage / "run/1" / item / "LOCKED", b"")  # As an earlier release would have.
+    save_step(storage / "run", 2, keep_last=1)
+    assert stored(storage / "run/1") == 1
+
+
+def test_a_lock_on_a_nested_checkpoint_protects_it_from_the_outer_deletion(storage):
+    save(storage / "a", 1)
+    save(storage / "a/ema", 2)
+    utils.lock(storage / "a/ema")
+    with pytest.raises(ckptfs.LockedError, match="ema"):
+        ckptfs.delete(storage / "a")
+    save(storage / "a", 3, overwrite=True)
+    assert stored(storage / "a/ema") == 2
+
+
+def test_a_lock_that_loses_to_a_deletion_says_so(tmp_path):
+    class Late(StorageWrapper):
+        def write(self, key, parts, *, if_absent=False):
+            meanwhile = (ckptfs.delete(tmp_path / "a") or b"" for _ in range(1))
+            self.inner.write(key, ckptfs.Parts(meanwhile, 0))
+
+    save(tmp_path / "a", 1)
+    with pytest.raises(ckptfs.IncompleteCheckpointError, match="went away"):
+        utils.lock(Late(LocalStorage(tmp_path)) / "a")
+    assert os.listdir(tmp_path) == []
+
+
+@pytest.mark.parametrize("protocol", ["rename", "marker"])
+@pytest.mark.parametrize("victim", [".data", ".index", ".record", "/c/0/0"])
+@pytest.mark.parametrize("kept", [slice(-1), None])
+def test_a_file_that_the_storage_cut_short_is_not_committed(protocol, victim, kept):
+    class Lossy(Serial):
+        def write(self, key, parts, *, if_absent=False):
+            super().write(key, parts, if_absent=if_absent)
+            if key.startswith("run/2") and key.endswith(victim):
+                data = self.objects.pop(key)
+                self.objects.update({key: data[kept]} if kept else {})
+
+    storage = Lossy(protocol)
+    save_step(storage / "run", 1)
+    with pytest.raises(ckptfs.StorageError, match="not committed|a cleanup is at work"):
+        save_step(storage / "run", 2, keep_last=1, layout="zarr" if "/" in victim else "ocdbt")
+    assert set(storage.children("run")) == {"1/"}
+
+
+def test_checking_sizes_takes_no_call_for_each_file():
+    counted = CountingStorage(MemoryStorage())
+    ckptfs.save(counted / "a", [np.ones(1)] * 100, layout="zarr")
+    assert counted.calls["size"] < 5
+
+
+@pytest.mark.parametrize("url", ["memory://late/a", "file://{}/a"])
+def test_a_marker_that_lands_late_changes_nothing(url, tmp_path):
+    class Delaying(StorageWrapper):
+        def intercept(self, call, proceed):
+            if (
+                call.method == "write"
+                and call.key.endswith("commit_success.txt")
+                and not on_its_way
+            ):
+                on_its_way.append(proceed)
+                raise ckptfs.TransientError("timed out")
+            return proceed()
+
+    place, on_its_way = ckptfs.locate(url.format(tmp_path)), []
+    save(place, 1, overwrite=True)
+    save(Delaying(place.storage) / place.key, 2, overwrite=True)
+    save(place, 3, overwrite=True)
+    on_its_way[0]()
+    assert stored(place) == 3
+
+
+def test_of_racing_overwrites_one_wins(root):
+    def rival(*_):
+        with contextlib.suppress(IndexError):
+            save(root.storage / root.key, later.pop(), overwrite=True)
+
+    later, can_swap = [3], not isinstance(root.storage, FiveMethods)
+    save(root, 1)
+    before = len(files(root))
+    with pytest.raises(ckptfs.AlreadyExistsError) if can_swap else contextlib.nullcontext():
+        save(root, 5, overwrite=True, progress=rival)
+    assert which_version(ckptfs.load(root)) == (3 if can_swap else 5)
+    assert len(files(root)) == before
+
+
+def test_a_temporary_folder_that_somebody_renamed_stays(tmp_path):
+    put(ckptfs.locate(tmp_path / "5.orbax-checkpoint-tmp-rescued/_METADATA"), b"{}")
+    with days_later():
+        assert ckptfs.cleanup(tmp_path) == []
+
+
+def test_what_the_first_release_abandoned_is_still_removed(tmp_path):
+    """Its notes, spelled out: a claim, and a deletion's list."""
+    save(tmp_path / "whole", 1)
+    a, b = "ckptfs-0123456789abcdef", "ckptfs-fedcba9876543210"
+    note = json.dumps({"time": 1.7e9, "names": []}).encode()
+    debris = {f"{a}.claim": note, f"{a}.beat": note, f"d/{a}.0.0.data": b"x"}
+    for name in ("new", "whole", f"new.orbax-checkpoint-tmp-{a[7:]}"):
+        plant(ckptfs.locate(tmp_path / name), debris)
+    doomed = {f"d/{a}.0.0.data": b"x", "_sharding": b"{}"}
+    listed = json.dumps({"time": 1.7e9, "names": [*doomed]}).encode()
+    plant(ckptfs.locate(tmp_path / "deleted"), doomed | {f"{b}.pending": listed})
+    ckptfs.cleanup(tmp_path)
+    assert os.listdir(tmp_path) == ["whole"] and stored(tmp_path / "whole") == 1
+    assert debris.keys().isdisjoint(files(ckptfs.locate(tmp_path / "whole")))
