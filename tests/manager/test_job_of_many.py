@@ -54,6 +54,4 @@ def test_processes_that_fail_lag_and_are_signalled(tmp_path, count, seed):
     names = ["joint", *(f"own{process}" for process in range(count))]
     stopped = [ckptfs.CheckpointManager(tmp_path / name).steps() for name in names]
     assert stopped == [stopped[0]] * (count + 1) and len(stopped[0]) == 1
-    assert all(
-        "SIGTERM reached" in result.stderr for result in results
-    )
+    assert all("SIGTERM reached" in result.stderr for result in results)

@@ -123,7 +123,8 @@ def test_step_names(tmp_path):
         }
         path = agree("get_save_directory", step, tmp_path, **options)
         suffix = generator.choice(["", ".orbax-checkpoint-tmp", ".orbax-checkpoint-tmp-1712"])
-        agree("step_from_checkpoint_name", os.path.basename(path) + suffix)
+        is_step = not (options["name"] or options["override_directory"])
+        agree("step_from_checkpoint_name", os.path.basename(path) + suffix, refusal=not is_step)
 
 
 @pytest.mark.parametrize("seed", range(5))

@@ -16,8 +16,11 @@ from tests.support.processes import REPOSITORY, run_python
 
 PINNED = pathlib.Path(__file__).with_name("public_api.txt")
 MODULES = ["ckptfs", "ckptfs_conformance"]
-MODULES += [f"ckptfs.{name}" for name in ("arrays", "interop", "sharding", "testing", "utils")]
+MODULES += [f"ckptfs.{name}" for name in ("arrays", "interop", "kit", "lazy", "sharding")]
+MODULES += ["ckptfs.testing", "ckptfs.utils"]
 BACKENDS = {"local": "Local", "memory": "Memory", "gcs": "Gcs", "s3": "S3", "fsspec": "Fsspec"}
+BACKENDS |= {"azure": "Azure"}
+LAYERS = ["cache", "encrypt", "throttle"]
 # Users get these from a call, and never make one.
 RESULTS = {"Checkpoint", "PendingSave", "StoredArray"}
 
@@ -26,6 +29,13 @@ def signature(function):
     parameters = inspect.signature(function).parameters.values()
     bare = inspect.Signature([each.replace(annotation=each.empty) for each in parameters])
     return str(bare) + " async" * inspect.iscoroutinefunction(function)
+
+
+def members(cls):
+    """Its own, and those that it has from classes which are private or a `Layer`."""
+    hidden = (b for b in cls.__mro__[1:] if b.__module__.startswith("ckptfs._"))
+    bases = [b for b in hidden if b.__name__ not in ckptfs.__all__ or b is ckptfs.Layer]
+    return {name for each in (cls, *bases) for name in vars(each)}
 
 
 def describe(name, value):
@@ -41,7 +51,7 @@ def describe(name, value):
         yield name + (signature(value) if is_made and not is_protocol else "")
         if dataclasses.is_dataclass(value):
             yield from (f"{name}.{field.name}" for field in dataclasses.fields(value))
-        for member in vars(value):
+        for member in members(value):
             if not member.startswith("_"):
                 bound = getattr(value, member)
                 required = " abstract" * getattr(bound, "__isabstractmethod__", False)
@@ -58,6 +68,11 @@ def public_api():
         cls = getattr(importlib.import_module(f"ckptfs_backends.{name}"), f"{prefix}Storage")
         lines.add(f"{cls.__module__}.{cls.__name__}{signature(cls)}")
         lines.update(f"{name}://?{option}" for option in cls.url_options or ())
+    for name in LAYERS:
+        module = importlib.import_module(f"ckptfs_backends.layers.{name}")
+        cls = getattr(module, f"{name.title()}Layer")
+        lines.add(f"{cls.__module__}.{cls.__name__}{signature(cls)}")
+        lines.update(f"{name}+?{option}" for option in cls.url_options)
     return sorted(lines)
 
 

@@ -91,7 +91,9 @@ def test_a_step_that_is_copied_in_arrives_whole(storage, steps_to_copy, writer, 
 @pytest.mark.parametrize("writer", WRITERS)
 def test_a_step_whose_data_is_on_its_way_neither_expires_nor_counts(steps_to_copy, writer, caplog):
     storage, step = Serial("rename"), steps_to_copy[writer]
-    late = [n for n in step if n.endswith((".data", "/0.0", "/c/0/0")) or n.startswith("default/d/")]
+    late = [
+        n for n in step if n.endswith((".data", "/0.0", "/c/0/0")) or n.startswith("default/d/")
+    ]
     save_step(storage / "run", 0)
     plant(storage / "run/1", {name: step[name] for name in step if name not in late})
     before = files(storage / "run")
@@ -329,7 +331,7 @@ def test_a_file_that_the_storage_cut_short_is_not_committed(protocol, victim, ke
 
     storage = Lossy(protocol)
     save_step(storage / "run", 1)
-    with pytest.raises(ckptfs.StorageError, match="not committed|a cleanup is at work"):
+    with pytest.raises(ckptfs.StorageError, match=r"not committed|a cleanup is at work"):
         save_step(storage / "run", 2, keep_last=1, layout="zarr" if "/" in victim else "ocdbt")
     assert set(storage.children("run")) == {"1/"}
 
