@@ -22,7 +22,7 @@ from tests.promises.outcomes import (
     stored,
     writing,
 )
-from tests.support.backends import FiveMethods, Serial, put
+from tests.support.backends import FiveMethods, Serial, files, put
 from tests.support.trees import version, which_version
 
 # The error, and whether all later calls fail too.
@@ -154,6 +154,23 @@ def test_no_failure_costs_an_outsider_a_file(controlled, change):
         with later(DAYS):
             ckptfs.cleanup(storage / "run")
         assert outsiders.items() <= storage.objects.items()
+
+
+@pytest.mark.parametrize("url", ["file://{}?commit=marker", "fsspec+file://{}"])
+def test_no_failure_of_a_deletion_reaches_behind_a_link(controlled, url, tmp_path):
+    save_step(tmp_path / "kept", 1)
+    before, root = files(ckptfs.locate(tmp_path / "kept")), ckptfs.locate(url.format(tmp_path))
+    for position in itertools.count():
+        (link := tmp_path / f"link{position}").symlink_to(tmp_path / "kept/1")
+        faulty = FaultyStorage(root.storage, lambda i, _, at=position: i >= at, error=Crash)
+        with contextlib.suppress(Crash):
+            ckptfs.delete(faulty / root.key / link.name)
+        with later(DAYS):
+            ckptfs.cleanup(root)
+        assert files(ckptfs.locate(tmp_path / "kept")) == before
+        if not faulty.faults:
+            break
+    assert position > 3 and not link.is_symlink()
 
 
 def test_an_overwrite_of_the_zarr_layout(controlled):

@@ -39,6 +39,10 @@ def test_rare_interleavings(race, seed):
     assert explore(race, "rename", seed)
 
 
+def test_a_save_that_commits_while_it_is_deleted_as_unfinished():
+    assert explore("save, deleter", "marker", 10291)
+
+
 def test_a_seed_decides_every_call():
     assert explore("overwrites, faults", "marker", 5) == explore("overwrites, faults", "marker", 5)
 

@@ -65,11 +65,15 @@ def _decide(folder: Folder, purpose: Purpose) -> _Verdict:
         return _Verdict(status, Evidence(frozenset()), set(), 0)
     is_link = folder.is_link()
     listing = {} if is_link else folder.entries()
-    found = evidence.without_marker(folder, evidence.gather(folder, status, listing))
+    found = _look(folder, status, listing)
     doomed = removable(found, purpose)
     refuse_locked(folder, found.files, doomed)
     refuse_leased(folder, folder.children() if is_link else found.files)
     return _Verdict(status, found, doomed, sum(listing[name].size for name in doomed))
+
+
+def _look(folder: Folder, status: Status, listing: Collection[str]) -> Evidence:
+    return evidence.without_marker(folder, evidence.gather(folder, status, listing))
 
 
 def _delete_until_empty(folder: Folder, found: Evidence, doomed: set[str]) -> None:
@@ -78,7 +82,12 @@ def _delete_until_empty(folder: Folder, found: Evidence, doomed: set[str]) -> No
     pending = names.attempt_file(deletion, names.PENDING)
     for _ in range(_MOST_PASSES):
         _delete_in_place(folder, deletion, found, doomed)
-        found = replace(found, files=frozenset(folder.entries()) - {pending})
+        files = frozenset(folder.entries()) - {pending}
+        found = (
+            replace(found, files=files)
+            if found.is_proven
+            else _look(folder, examine(folder), files)
+        )
         doomed = removable(found, Purpose.DELETE)
         # Two deletions must not keep each other going with their lists.
         if len(doomed) == len(names.attempts_with(names.PENDING, doomed)):
