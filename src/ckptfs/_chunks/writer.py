@@ -82,9 +82,13 @@ def plan_files(
     total, largest = sum(sizes), max(sizes, default=0)
     staging = copies * largest + 2 * _PART_BYTES
     if capabilities.streaming_writes:
+        if capabilities.concurrency:  # One place stays free for the heartbeat.
+            workers = min(workers, capabilities.concurrency - 1)
         workers = max(1, min(workers, memory_budget // (_BACKEND_BUFFER + staging)))
         rounds = max(1, -(-total // (workers * _LARGEST_FILE)))
         file_bytes = max(_SMALLEST_FILE, -(-total // (workers * rounds)) + largest)
+        if capabilities.concurrency == 1:  # Here the heartbeat gets its turn between files.
+            file_bytes = min(file_bytes, _LARGEST_UNSTREAMED_FILE)
     else:
         # A backend that gathers the parts and then joins them holds the object twice.
         file_bytes = max(min(largest, 2 * CHUNK_BYTES), (memory_budget // workers - staging) // 2)

@@ -36,7 +36,7 @@ class Caller:
             if limit is not None and (parts.nbytes or 0) > limit:
                 raise UnsupportedError(f"{parts.nbytes} bytes exceed max_object_bytes={limit}")
             if callable(content) and (gate := gate_of(self.storage)):
-                gate.stream(parts, send)
+                gate.stream(parts, send, is_long=self.storage.capabilities.streaming_writes)
             else:
                 self._in_turn(lambda _: send(parts), Kind.BRIEF)
 

@@ -1,17 +1,17 @@
 """Keeps the calls in flight on one storage within its `Capabilities.concurrency`.
 
 Each try of a call takes a place at the storage's gate, so nested maps and the heartbeat share the
-limit. Brief calls go first, and the rest in order of arrival.
+limit. Brief calls go first, and the rest in order of arrival. Writes that may take long leave one
+place free, so that the heartbeat need not wait for them.
 
 The hard case is a write whose parts are read from the same storage, from any thread, as in a copy:
-if such writes held all places, their reads would wait for ever. So a write makes its first part
-before it queues. If that was seen to read, such writes leave one place free; where there is only
-one, the parts are set aside in a temporary file first.
+if such writes held all places, their reads would wait for ever. So a write makes its first parts
+before it queues. If that was seen to read, it too leaves one place free; where there is only one,
+the parts are set aside in a temporary file first.
 
-Two things open a single spare place beyond the limit, since the alternative is worse. One is a
-read that finds every place held by a write that is stuck waiting for a part: a deadlock that the
-first part did not give away. The other is a gate at which nothing has ended for a long time, where
-the heartbeat would starve. The contract lets any storage take that call.
+Only a deadlock that the first parts did not give away opens a spare place beyond the limit: every
+place is held by a write that is stuck waiting for a part. The contract lets any storage take that
+call.
 """
 
 import collections
@@ -30,10 +30,9 @@ from ckptfs._storage.base import Buffer, Parts, Storage
 from ckptfs._storage.forks import ProcessLocal
 
 _DEADLOCK_SECONDS = 2.0
-_STARVATION_SECONDS = 30.0
-# Soon enough for a cleanup that listens for 5 s. Only large limits, where one more call matters
-# least, come down to it.
-_LEAST_STARVATION_SECONDS = 2.5
+# Parts seldom wait for anything but a read, so any other call more likely met a slow accelerator.
+_UNLIKELY_DEADLOCK_SECONDS = 30.0
+_HEADER_BYTES = 1 << 20
 _POLL_SECONDS = 0.25
 _SPOOL_PIECE_BYTES = 4 << 20
 
@@ -43,8 +42,8 @@ class Kind(enum.Enum):
     READ = enum.auto()
     STREAM = enum.auto()
     """A write that makes its parts as it goes."""
-    SELF_FED = enum.auto()
-    """A stream whose parts are read from the same storage."""
+    LONG = enum.auto()
+    """A stream of any size, or one whose parts are read from the same storage."""
 
 
 @dataclass(eq=False)
@@ -62,7 +61,6 @@ class Gate:
         self._waiting: collections.deque[_Ticket] = collections.deque()
         self._running: list[_Ticket] = []
         self._reads = 0
-        self._last_turn = time.monotonic()
         self._has_spare = False
 
     @contextlib.contextmanager
@@ -76,21 +74,19 @@ class Gate:
         finally:
             self._leave(ticket)
 
-    def stream(self, parts: Parts, write: Callable[[Parts], None]) -> None:
+    def stream(self, parts: Parts, write: Callable[[Parts], None], *, is_long: bool) -> None:
         """Runs `write` in a place, with parts that may come from this storage."""
         reads = self._reads
-        buffers = iter(parts)
-        first = list(itertools.islice(buffers, 1))
-        buffers = itertools.chain((first.pop() for _ in range(len(first))), buffers)
-        kind = Kind.STREAM if self._reads == reads else Kind.SELF_FED
+        buffers = _begun(iter(parts))
+        is_self_fed = self._reads != reads
+        kind = Kind.LONG if self._limit > 1 and (is_long or is_self_fed) else Kind.STREAM
         with contextlib.ExitStack() as stack:
-            if kind is Kind.SELF_FED and self._limit == 1:
+            if is_self_fed and self._limit == 1:
                 spool = stack.enter_context(tempfile.SpooledTemporaryFile(_SPOOL_PIECE_BYTES))
                 for buffer in buffers:
                     spool.write(buffer)
                 spool.seek(0)
                 buffers = iter(functools.partial(spool.read, _SPOOL_PIECE_BYTES), b"")
-                kind = Kind.STREAM
             ticket = stack.enter_context(self.place(kind))
             write(Parts(_timed(buffers, ticket), parts.nbytes))
 
@@ -121,14 +117,13 @@ class Gate:
                 return
             self._waiting.remove(ticket)
             self._running.append(ticket)
-            self._last_turn = time.monotonic()
             ticket.admitted.set()
 
     def _may_start(self, ticket: _Ticket) -> bool:
         if len(self._running) >= self._limit:
             return ticket.kind in (Kind.BRIEF, Kind.READ)
-        if ticket.kind is Kind.SELF_FED:
-            return sum(t.kind is Kind.SELF_FED for t in self._running) < self._limit - 1
+        if ticket.kind is Kind.LONG:
+            return sum(t.kind is Kind.LONG for t in self._running) < self._limit - 1
         return True
 
     def _open_spare_if_stuck(self, ticket: _Ticket) -> None:
@@ -137,13 +132,22 @@ class Gate:
                 return
             now = time.monotonic()
             stalled = min(now - (t.making_part_since or now) for t in self._running)
-            is_deadlocked = ticket.kind is Kind.READ and stalled >= _DEADLOCK_SECONDS
-            patience = _STARVATION_SECONDS
-            if ticket.kind is Kind.BRIEF:
-                patience = min(patience, max(_LEAST_STARVATION_SECONDS, patience / self._limit))
-            if is_deadlocked or now - self._last_turn >= patience:
+            is_read = ticket.kind is Kind.READ
+            if stalled >= (_DEADLOCK_SECONDS if is_read else _UNLIKELY_DEADLOCK_SECONDS):
                 self._has_spare = True
                 self._admit()
+
+
+def _begun(buffers: Iterator[Buffer]) -> Iterator[Buffer]:
+    """Makes the first parts at once, going past a header to the values behind it."""
+    made, total = collections.deque[Buffer](), 0
+    for part in buffers:
+        total += memoryview(part).nbytes
+        if total >= _HEADER_BYTES:
+            made.append(part)
+            break
+        made.append(bytes(part))  # It is valid only until the next is asked for.
+    return itertools.chain((made.popleft() for _ in range(len(made))), buffers)
 
 
 def _timed(buffers: Iterator[Buffer], ticket: _Ticket) -> Iterator[Buffer]:
