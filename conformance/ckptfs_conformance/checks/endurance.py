@@ -70,7 +70,7 @@ def _idle_round(box: Sandbox, seconds: float, calls: list[str]) -> None:
     """Only a storage's first call meets its stale connection, so each call gets a storage."""
     with contextlib.ExitStack() as stack:
         sides = [box, *(stack.enter_context(_own_storage(box)) for _ in calls[1:])]
-        folders = [f"{calls[0][0]}-{number}" for number in range(len(calls))]
+        folders = [f"{calls[0].replace(' ', '-')}-{number}" for number in range(len(calls))]
         for side, folder in zip(sides, folders, strict=True):
             side.write(f"{folder}/object", _KEPT)
             _read(side, folder)
@@ -92,11 +92,11 @@ def after_idling(box: Sandbox) -> str:
     seconds, calls = box.effort.idle_seconds, list(_FIRST_CALLS)
     box.write("kept/object", _KEPT)
     if box.effort.is_thorough:
-        # In case all storages share one connection, other calls also get to be the first.
-        for first, share in (2, 0.1), (1, 0.25), (0, 1):
+        # In case all storages share one connection, every call gets to be the first.
+        for first, share in (4, 0.1), (3, 0.1), (2, 0.1), (1, 0.25), (0, 1):
             _idle_round(box, seconds * share, calls[first:] + calls[:first])
     else:
-        _idle_round(box, seconds, ["write", "read"])
+        _idle_round(box, seconds, [call for call in calls if call != "large write"])
     with circumstance(f"{seconds:g} s after it was written"):
         _read(box, "kept")
     return f"{seconds:g} s"

@@ -16,6 +16,7 @@ _PATHS = (
     "run;1", "run@1", "run=1", "run\\1", "run.", ".run", "run ", "run.ckpt", "runs", "r%75n",
     "caf\u00e9", "cafe\u0301", "caf\u00e8", "cafe", "caf", "k" * 130 + "1", "k" * 130 + "2",
     "d/d/d/d/d/d/1", "d/d/d/d/d/d/2", "d/1",
+    *(("k" * 100 + "/") * depth + end for depth in (3, 7) for end in "12"),
 )  # fmt: skip
 _SIBLING = "-b"
 

@@ -38,7 +38,8 @@ class RetriesALargeUploadWithoutItsFirstPart(Idling):
         self.put(key, b"".join(pieces), if_absent)
 
 
-@fails(IDLE, "gave no object")
+# On a busy machine, any of its lookups may be the first to meet a stale connection.
+@fails(IDLE, "gave")
 class TakesAStaleConnectionForAMissingKey(Idling):
     idle_seconds = 0.02
 
@@ -216,3 +217,17 @@ class KeepsAThousandObjects(FiveMethods):
             super().put(key, data, if_absent)
             if len(self.objects) > 1000:
                 del self.objects[next(iter(self.objects))]
+
+
+@fails(IDLE, "without a call")
+class ListsNothingOnAStaleConnection(TakesAStaleConnectionForAMissingKey):
+    def get(self, key):
+        self.was_stale()
+        return Idling.get(self, key)
+
+    def delete(self, key):
+        self.was_stale()
+        super().delete(key)
+
+    def list_objects(self, prefix=""):
+        return [] if self.was_stale() else super().list_objects(prefix)

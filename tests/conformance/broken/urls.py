@@ -27,6 +27,8 @@ _KEY_OF_PATH = {
     "NormalisesThePath": lambda path: unicodedata.normalize("NFC", path),
     "DropsWhatIsNotAscii": lambda path: path.encode("ascii", "ignore").decode(),
     "ParsesSteps": lambda path: re.sub(r"/0+(\d+)$", r"/\1", path),
+    "TruncatesThePath": lambda path: path[:255].rstrip("/"),
+    "TruncatesALongPath": lambda path: path[:512].rstrip("/"),
     "TruncatesSegments": lambda path: "/".join(name[:128] for name in path.split("/")),
 }
 for _name, _key_of in _KEY_OF_PATH.items():
