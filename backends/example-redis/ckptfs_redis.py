@@ -1,19 +1,16 @@
 """`redis://:password@host:6379/runs/a?db=0`. Give it a database of its own, with no eviction."""
 
 import re
-from typing import Any
 
 import redis
 
 import ckptfs
-from ckptfs import Capabilities, Entry, Location, Parts, Storage, Url, kit
+from ckptfs import Capabilities, Entry, Location, Parts, Storage, TransientError, Url, kit
 
-_SWAP = "return redis.call('GET', KEYS[1]) == ARGV[1] and redis.call('SET', KEYS[1], ARGV[2])"
 _errors = kit.ErrorMap({
     redis.AuthenticationError: ckptfs.PermissionDeniedError,
     redis.exceptions.NoPermissionError: ckptfs.PermissionDeniedError,
-    redis.ConnectionError: ckptfs.TransientError,
-    redis.TimeoutError: ckptfs.TransientError,
+    redis.ConnectionError: TransientError, redis.TimeoutError: TransientError,
     redis.RedisError: ckptfs.StorageError,
 })  # fmt: skip
 
@@ -22,14 +19,14 @@ class RedisStorage(Storage):
     capabilities = Capabilities(exclusive_create=True, shared=True, max_object_bytes=32 << 20)
     url_options = {"db": kit.Option("the database's number", int, 0)}  # noqa: RUF012
 
-    def __init__(self, *address: Any, **options: Any) -> None:
+    def __init__(self, url: Url) -> None:
+        login = url.host or "localhost", url.port or 6379, url.options.get("db", 0), url.password
         # ckptfs retries, and knows that the first try may have landed. The client does not.
-        self._client = redis.Redis(*address, **{"socket_timeout": 30, "retry": None, **options})
+        self._client = redis.Redis(*login, username=url.user, socket_timeout=30, retry=None)
 
     @classmethod
     def from_url(cls, url: Url) -> Location:
-        login = {"username": url.user, "password": url.password}
-        return cls(url.host or "localhost", url.port or 6379, **login, **url.options) / url.path
+        return cls(url) / url.path
 
     def read(self, key: str, offset: int = 0, length: int | None = None) -> bytes:
         size, data = self._get(key, offset, -1 if length is None else offset + length)
@@ -49,8 +46,7 @@ class RedisStorage(Storage):
         keys, calls = set(self._client.scan_iter(f"{literal}*", 1000)), self._client.pipeline()
         for key in keys:
             calls.exists(key).strlen(key)  # STRLEN gives 0 for a key that has gone since.
-        replies = iter(calls.execute())
-        found = zip(keys, replies, replies, strict=True)
+        found = zip(keys, replies := iter(calls.execute()), replies, strict=True)
         return [Entry(key.decode(), size) for key, exists, size in found if exists]
 
     @_errors
@@ -58,17 +54,9 @@ class RedisStorage(Storage):
         self._client.delete(key)
 
     @_errors
-    def compare_and_swap(self, key: str, expected: bytes, data: bytes) -> bool:
-        return bool(self._client.eval(_SWAP, 1, key, expected, data))
-
-    def close(self) -> None:
-        self._client.close()
-
-    @_errors
     def _get(self, key: str, first: int, last: int) -> tuple[int, bytes]:
-        """A pipeline is one transaction, so the size and the bytes are of one version."""
         calls = self._client.pipeline().exists(key).strlen(key).getrange(key, first, last)
-        exists, size, data = calls.execute()
+        exists, size, data = calls.execute()  # One transaction, so all are of one version.
         if not exists:
             raise ckptfs.NotFoundError(f"{key!r} does not exist")
         return size, data
