@@ -1,5 +1,6 @@
 import io
 import os
+import pickle
 import random
 import traceback
 
@@ -165,7 +166,7 @@ def test_a_key_file_as_editors_save_it(storage, tmp_path):
         ({"encrypt_key": KEY.hex()[:32]}, "64 hex digits"),
         ({"encrypt_key": KEY[:16]}, "32 bytes"),
         ({"encrypt_key_file": "short"}, "short must hold 64"),
-        ({"encrypt_key_file": "absent"}, "cannot read the key file absent"),
+        ({"encrypt_key_file": "absent"}, "cannot read the key file .*absent"),
         ({"encrypt_key_file": KEY.hex()}, "not the key"),
     ],
 )
@@ -180,3 +181,58 @@ def test_bad_keys(options, message, tmp_path, monkeypatch):
 def test_the_key_and_the_path_stay_inside(tmp_path):
     place = ckptfs.locate(f"encrypt+{tmp_path.as_uri()}?encrypt_key={KEY.hex()}")
     assert str(place) == f"encrypt+{tmp_path.as_uri()}" and not isinstance(place, os.PathLike)
+
+
+def saved_run(folder, step, key):
+    place = ckptfs.locate(f"encrypt+{folder.as_uri()}", encrypt_key=key)
+    ckptfs.save(place / str(step), {"w": np.arange(9) + step})
+    return place
+
+
+@pytest.mark.parametrize(
+    "damage", [lambda data: data[:-1] + bytes([data[-1] ^ 1]), lambda data: data[:9]]
+)
+@pytest.mark.parametrize("pattern", ["d/*.data", "*.record", "commit_success.txt"])
+def test_damage_in_a_small_object_is_reported_and_passed_over(pattern, damage, tmp_path):
+    place, _ = (saved_run(tmp_path, step, KEY) for step in (1, 2))
+    (file,) = (tmp_path / "2").glob(pattern)
+    file.write_bytes(damage(file.read_bytes()))
+    assert not ckptfs.verify(place / "2").ok
+    with ckptfs.CheckpointManager(place) as run:
+        with pytest.warns(match="damaged step 2"):
+            assert run.resume({"w": np.arange(9)}, fallback=True)[0] == 2
+        run.save(2, {"w": np.arange(9)})
+    assert ckptfs.verify(place / "2").ok
+
+
+def test_a_step_with_another_key_is_not_taken_for_damaged(tmp_path):
+    place = saved_run(tmp_path, 1, KEY)
+    saved_run(tmp_path, 2, bytes(32))
+    (place / "_METADATA").write_text("{}")
+    ckptfs.load(place / "1")
+    with ckptfs.CheckpointManager(place) as run, pytest.raises(OSError, match="key is wrong"):
+        run.resume({"w": np.arange(9)}, fallback=True)
+
+
+def test_relative_files_stay_the_same_in_another_directory(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "key").write_text(KEY.hex())
+    url = f"encrypt+cache+{tmp_path.as_uri()}/a?encrypt_key_file=key&cache_dir=cache"
+    place = ckptfs.locate(url)
+    ckptfs.save(place, np.arange(3))
+    (tmp_path / "elsewhere").mkdir()
+    monkeypatch.chdir("elsewhere")
+    assert ckptfs.load(pickle.loads(pickle.dumps(place))).sum() == 3
+    assert place.url == url and os.listdir() == []
+    with pytest.raises(ckptfs.InvalidUrlError, match="'cache_dir' must be a path"):
+        ckptfs.locate(url.removesuffix("cache"))
+
+
+@pytest.mark.parametrize(
+    "text", ["encrypt+/a", "encrypt+cache+./a", "Encrypt+~/a", "encrypt+a?encrypt_key_file=key"]
+)
+def test_a_layer_before_a_path_is_no_folder_name(text):
+    with pytest.raises(ckptfs.InvalidUrlError, match=r"\+file:///"):
+        ckptfs.locate(text)
+    assert ckptfs.locate("cache+dropout/1").parent.name == "cache+dropout"
+    assert ckptfs.locate("c++/1").parent.name == "c++"

@@ -270,3 +270,9 @@ def test_a_backends_own_names_come_first(installed, spy):
 def test_bad_layered_urls(installed, url, message):
     with pytest.raises((ckptfs.InvalidUrlError, ckptfs.BackendError), match=message):
         ckptfs.locate(url)
+
+
+def test_a_layer_refuses_what_is_no_storage(tmp_path):
+    for wrong in str(tmp_path), ckptfs.locate(tmp_path):
+        with pytest.raises(ckptfs.InvalidArgumentError, match=r"layers=\[Layer\]"):
+            ckptfs.Layer(wrong)

@@ -1,8 +1,14 @@
 """A location's pathlib methods give pathlib's answers, on every kind of storage."""
 
+import ntpath
+import os
+from pathlib import PurePosixPath
+from types import SimpleNamespace
+
 import pytest
 
 import ckptfs
+from ckptfs._storage import url
 from ckptfs.testing import FaultyStorage
 from tests.support.backends import FiveMethods
 
@@ -77,3 +83,19 @@ def test_calls_are_retried_and_a_denial_is_not_absence():
     denied = FaultyStorage(FiveMethods(), lambda *_: True, error=ckptfs.PermissionDeniedError)
     with pytest.raises(PermissionError):
         (denied / "a").exists()
+
+
+def test_locations_sort_and_join_as_paths_do(root):
+    paths = [PurePosixPath(name) for name in ("a.b", "b", "a/b", ".", "a")]
+    assert sorted(root / path for path in paths) == [root / path for path in sorted(paths)]
+    assert root / paths[2] == root / "a/b"
+    with pytest.raises(ckptfs.InvalidKeyError):
+        root / PurePosixPath("/a")
+
+
+def test_a_file_url_with_a_windows_drive(monkeypatch):
+    windows = SimpleNamespace(**{**vars(os), "path": ntpath})
+    monkeypatch.setattr(url, "os", windows)
+    for text, path in ("file:///C:/my%20runs/a", "C:\\my runs\\a"), ("file:///C:/", "C:\\"):
+        parsed = url.parse_url(text)
+        assert parsed.path == path and url.parse_url(str(parsed)) == parsed

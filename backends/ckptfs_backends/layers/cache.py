@@ -9,6 +9,7 @@ import hashlib
 import os
 import re
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any, ClassVar
 
 import platformdirs
@@ -34,7 +35,7 @@ class CacheLayer(Layer):
     """
 
     url_options: ClassVar[Mapping[str, Option]] = {
-        "cache_dir": Option("a folder on local disk; by default in the user's cache folder"),
+        "cache_dir": Option("a folder on local disk; by default in the user's cache folder", Path),
         "cache_size": Option("the most bytes to keep there", byte_count, _DEFAULT_SIZE),
     }
 

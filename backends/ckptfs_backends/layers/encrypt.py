@@ -8,6 +8,7 @@ fail under the old header, and only a failure that stands after a fresh look is 
 import contextlib
 import os
 import pathlib
+import posixpath
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -23,6 +24,7 @@ from ckptfs import (
     NotFoundError,
     OutOfRangeError,
     Parts,
+    PermissionDeniedError,
     Storage,
     StorageError,
     TransientError,
@@ -41,6 +43,8 @@ T = TypeVar("T")
 _SEGMENTS_IN_A_REQUEST = 16
 _REMEMBERED_OBJECTS = 4096
 _LOOKS = 8
+# Every checkpoint has some of these at its top, written with the same key as the rest of it.
+_WITNESSES = ("commit_success.txt", "_CHECKPOINT_METADATA", "_METADATA")
 _HEX_KEY = re.compile(r"[0-9a-fA-F]{64}")
 
 
@@ -49,7 +53,7 @@ class _UndecryptableError(StorageError):
 
 
 class _DamagedError(_UndecryptableError, CorruptCheckpointError):
-    """Another segment of the object is authentic, so the key is right."""
+    """Another part of the object or of its checkpoint is authentic, so the key is right."""
 
 
 class _Head(NamedTuple):
@@ -72,7 +76,7 @@ class EncryptLayer(Layer):
 
     url_options: ClassVar[Mapping[str, Option]] = {
         "encrypt_key": Option("the key, as 32 bytes or 64 hex digits; a keyword", secret=True),
-        "encrypt_key_file": Option("a file that holds the key as 64 hex digits"),
+        "encrypt_key_file": Option("a file that holds the key as 64 hex digits", pathlib.Path),
     }
 
     def __init__(
@@ -167,9 +171,7 @@ class EncryptLayer(Layer):
         return fetch
 
     def _decrypted(self, key: str, stored: Buffer) -> Buffer:
-        view = memoryview(stored)
-        head = _Head(view.nbytes, bytes(view[: _segments.HEADER_BYTES]))
-        return self._gather(_Object(key, head, lambda start, stop: view[start:stop]), 0, None)
+        return self._gather(_whole(key, stored), 0, None)
 
     def _gather(self, stored: _Object, offset: int, length: int | None) -> Buffer:
         data = bytearray()
@@ -193,6 +195,8 @@ class EncryptLayer(Layer):
     def _opened(self, stored: _Object, segments: range) -> Iterator[bytes]:
         size, header = stored.head
         if size < _segments.SMALLEST_OBJECT or len(header) < _segments.HEADER_BYTES:
+            if self._opens_checkpoint_of(stored.key):
+                raise _DamagedError(f"cannot decrypt {stored.key!r}: it is truncated")
             raise _UndecryptableError(
                 f"cannot decrypt {stored.key!r}: it is truncated, or was not encrypted"
             )
@@ -205,24 +209,53 @@ class EncryptLayer(Layer):
             for segment, start, stop in zip(batch, edges, edges[1:], strict=False):
                 sealed = fetched[start - edges[0] : stop - edges[0]]
                 if (text := cipher.open(segment, sealed, is_last=segment == last)) is None:
-                    raise _failure(stored, cipher, segment)
+                    raise self._failure(stored, segment)
                 yield text
 
-
-def _failure(stored: _Object, cipher: _segments.Cipher, segment: int) -> StorageError:
-    """Tries another segment, to tell damage from a wrong key."""
-    size, other = stored.head.size, 0 if segment else 1
-    last = _segments.last_segment(size)
-    if other <= last:
-        start, stop = _segments.stored_start(other), min(_segments.stored_start(other + 1), size)
-        if cipher.open(other, stored.fetch(start, stop), is_last=other == last) is not None:
-            fault = "damaged or truncated" if segment == last else "damaged"
+    def _failure(self, stored: _Object, segment: int) -> StorageError:
+        """Tells damage from a wrong key."""
+        if self._opens(stored, 0 if segment else 1):
+            is_last = segment == _segments.last_segment(stored.head.size)
+            fault = "damaged or truncated" if is_last else "damaged"
             at = _segments.stored_start(segment)
             return _DamagedError(f"cannot decrypt {stored.key!r}: it is {fault} after byte {at}")
-    return _UndecryptableError(
-        f"cannot decrypt {stored.key!r}: the key is wrong, or the object is damaged, truncated "
-        "or not encrypted"
-    )
+        if self._opens_checkpoint_of(stored.key):
+            return _DamagedError(f"cannot decrypt {stored.key!r}: it is damaged or truncated")
+        return _UndecryptableError(
+            f"cannot decrypt {stored.key!r}: the key is wrong, or the object is damaged, truncated "
+            "or not encrypted"
+        )
+
+    def _opens(self, stored: _Object, segment: int) -> bool:
+        size, header = stored.head
+        last = _segments.last_segment(size)
+        if size < _segments.SMALLEST_OBJECT or segment > last:
+            return False
+        stop = min(_segments.stored_start(segment + 1), size)
+        sealed = stored.fetch(_segments.stored_start(segment), stop)
+        cipher = _segments.Cipher(self._secret, header)
+        return cipher.open(segment, sealed, is_last=segment == last) is not None
+
+    def _opens_checkpoint_of(self, key: str) -> bool:
+        """Asks only the nearest checkpoint around `key`: the next step may have another key."""
+        folder, is_checkpoint = key, False
+        while folder and not is_checkpoint:
+            folder = posixpath.dirname(folder)
+            for name in _WITNESSES:
+                try:
+                    witness = _whole(name, self.inner.read(posixpath.join(folder, name)))
+                except (NotFoundError, PermissionDeniedError):
+                    continue
+                is_checkpoint = True
+                if posixpath.join(folder, name) != key and self._opens(witness, 0):
+                    return True
+        return False
+
+
+def _whole(key: str, stored: Buffer) -> _Object:
+    view = memoryview(stored)
+    head = _Head(view.nbytes, bytes(view[: _segments.HEADER_BYTES]))
+    return _Object(key, head, lambda start, stop: view[start:stop])
 
 
 def _secret_of(key: bytes | str | None, key_file: str | os.PathLike[str] | None) -> bytes:
@@ -235,7 +268,9 @@ def _secret_of(key: bytes | str | None, key_file: str | os.PathLike[str] | None)
         text = text.decode(errors="replace")
     if not (isinstance(text, str) and _HEX_KEY.fullmatch(text.strip())):
         what = "encrypt_key must be 32 bytes or" if key_file is None else f"{key_file} must hold"
-        raise InvalidArgumentError(f"{what} 64 hex digits, as `openssl rand -hex 32` prints")
+        raise InvalidArgumentError(
+            f"{what} 64 hex digits in ASCII, as `openssl rand -hex 32` prints"
+        )
     return bytes.fromhex(text.strip())
 
 
@@ -243,6 +278,6 @@ def _read_key_file(path: str) -> str:
     try:
         return pathlib.Path(path).expanduser().read_text("utf-8-sig", errors="replace")
     except OSError as error:
-        if _HEX_KEY.fullmatch(path):
+        if _HEX_KEY.fullmatch(os.path.basename(path)):
             raise InvalidArgumentError("encrypt_key_file takes a path, not the key") from None
         raise InvalidArgumentError(f"cannot read the key file {path}: {error.strerror}") from None

@@ -8,8 +8,7 @@ from dataclasses import replace
 from typing import ClassVar, TypeVar
 
 from ckptfs import Buffer, InvalidArgumentError, Layer, Parts, Storage
-from ckptfs.kit import Option, ProcessLocal
-from ckptfs.testing import Call
+from ckptfs.kit import Call, Option, ProcessLocal
 from ckptfs_backends.layers._amounts import byte_rate, rate
 
 __all__ = ["ThrottleLayer"]

@@ -9,13 +9,14 @@ from __future__ import annotations
 
 import contextlib
 import os
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
 from ckptfs._storage import keys, registry
 from ckptfs._storage.base import Storage
-from ckptfs._storage.options import Declared, may_show
+from ckptfs._storage.options import Declared, absolute_paths, may_show
 from ckptfs._storage.remotes import Remote, read_remotes
 from ckptfs._storage.url import Url, as_file_url, is_url, parse_url
 from ckptfs.errors import InvalidUrlError
@@ -27,6 +28,7 @@ _WELL_KNOWN_SCHEMES = frozenset({
     "adl", "dropbox", "ftp", "gdrive", "github", "hdfs", "hf", "http", "https", "oci", "oss", "s3a",
     "sftp", "smb", "ssh", "tar", "webdav", "webhdfs", "zip",
 })  # fmt: skip
+_LAYERS_AND_PATH = re.compile(r"([\w+-]+)\+(?:[/~]|\.\.?/|[^:]*\?\w+=)")
 
 
 @dataclass(frozen=True)
@@ -51,6 +53,8 @@ class Address:
     wraps: tuple[Wrap, ...] = ()
     """Those given as functions, which lie outside the named ones."""
     alias: Alias | None = None
+    paths: tuple[tuple[str, os.PathLike[str]], ...] = ()
+    """The options that name local files, made absolute when the URL was given."""
 
     def at(self, path: str) -> Address:
         return replace(self, url=replace(self.url, path=path))
@@ -77,6 +81,8 @@ class Address:
 
 def resolve(where: str | os.PathLike[str], keywords: Mapping[str, Any]) -> Address:
     typed = parse_url(where)
+    if isinstance(where, str):
+        _refuse_layers_before_a_path(where)
     address, remotes = _expand(typed, ()) if is_url(where) else (Address(typed), ())
     if twice := [name for name in address.layers if address.layers.count(name) > 1]:
         raise InvalidUrlError(f"{typed.scheme}:// has the layer {twice[0]!r} twice")
@@ -97,6 +103,7 @@ def resolve(where: str | os.PathLike[str], keywords: Mapping[str, Any]) -> Addre
         address,
         url=replace(address.url, options=options, shown=frozenset(shown - (hidden - given))),
         alias=address.alias and replace(address.alias, options=given),
+        paths=tuple(absolute_paths(options, declared).items()),
     )
 
 
@@ -109,6 +116,16 @@ def declared_options(address: Address) -> Declared:
 def refuse_shadowing(remote: Remote) -> None:
     if _is_a_backends(remote.name.lower()):
         raise remote.error(f"{remote.name.lower()}:// belongs to a backend; rename the remote")
+
+
+def _refuse_layers_before_a_path(text: str) -> None:
+    """`encrypt+/data/a` would be saved in the clear, below a folder named `encrypt+`."""
+    match = _LAYERS_AND_PATH.match(text)
+    if match and set(match[1].lower().split("+")) <= set(registry.layer_names()):
+        raise InvalidUrlError(
+            f"a layer goes before a scheme, as in {match[1]}+file:///data/run. "
+            "Start a local path with './'"
+        )
 
 
 def _expand(url: Url, through: tuple[Remote, ...]) -> tuple[Address, tuple[Remote, ...]]:

@@ -15,6 +15,7 @@ from ckptfs._storage.location import Location, commits_by_rename
 from ckptfs._storage.threads import parallel_map
 from ckptfs.errors import (
     AlreadyExistsError,
+    CorruptCheckpointError,
     NotFoundError,
     OutOfRangeError,
     PermissionDeniedError,
@@ -27,6 +28,11 @@ R = TypeVar("R")
 
 _DEFAULT_CONCURRENCY = 16
 _LONGEST_RENAMED_NAME = 200  # Leaves room for a suffix in a file name of 255 bytes.
+
+# A layer that authenticates refuses to read damaged bytes. A commit marker counts by being there,
+# so a refused one reads as nonsense, and the core handles it as it does on any other storage.
+_MARKER = "commit_success.txt"
+_UNREADABLE_MARKER = b"\0unreadable"
 
 
 class Folder:
@@ -91,6 +97,10 @@ class Folder:
             return self.read(name)
         except NotFoundError:
             return None
+        except CorruptCheckpointError:
+            if name != _MARKER:
+                raise
+            return _UNREADABLE_MARKER
 
     def read_into(self, name: str, buffers: Sequence[memoryview], offset: int) -> None:
         key = self._key(name)
@@ -118,6 +128,8 @@ class Folder:
                 offset += len(part)
 
     def compare_and_swap(self, name: str, expected: bytes, data: bytes) -> bool:
+        if expected == _UNREADABLE_MARKER:
+            raise UnsupportedError(f"{self / name} is damaged, so it cannot be compared")
         key = self._key(name)
         return self._call(name, lambda storage: storage.compare_and_swap(key, expected, data))
 

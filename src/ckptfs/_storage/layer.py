@@ -15,7 +15,7 @@ from typing import Any, TypeVar
 
 from ckptfs._storage.base import Buffer, Capabilities, Entry, Parts, Storage
 from ckptfs._storage.url import Url
-from ckptfs.errors import InvalidUrlError
+from ckptfs.errors import InvalidArgumentError, InvalidUrlError
 
 T = TypeVar("T")
 
@@ -61,6 +61,11 @@ class Layer(Storage):
     """
 
     def __init__(self, inner: Storage) -> None:
+        if not hasattr(inner, "list_objects"):
+            raise InvalidArgumentError(
+                f"a layer wraps a Storage, not {type(inner).__name__}. For a URL or a location, "
+                f"use ckptfs.locate(where, layers=[{type(self).__name__}])"
+            )
         self.inner = inner
 
     def __init_subclass__(cls, **options: Any) -> None:

@@ -6,6 +6,7 @@ import contextlib
 import copy
 import functools
 import os
+import pathlib
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import Any, Self, TypeAlias
@@ -100,7 +101,9 @@ class Location(PathMethods):
         address = self._address()
         return None if address is None else str(address)
 
-    def __truediv__(self, key: str) -> Self:
+    def __truediv__(self, key: str | pathlib.PurePath) -> Self:
+        if isinstance(key, pathlib.PurePath):
+            key = key.as_posix() if key.parts else ""
         return self._at(keys.join(self._key, keys.check_key(key))) if key != "" else self
 
     def _at(self, key: str) -> Self:
@@ -129,6 +132,12 @@ class Location(PathMethods):
         if self._key == other._key and self._shares_storage_with(other):
             return True
         return self._identity() == other._identity()
+
+    def __lt__(self, other: Location) -> bool:
+        """Orders by key, segment by segment, as pathlib orders paths."""
+        if not isinstance(other, Location):
+            return NotImplemented
+        return self._key.split("/") < other._key.split("/")
 
     def __hash__(self) -> int:
         return hash(self.name)

@@ -81,6 +81,7 @@ def _converted(address: Address, cls: type[Storage], given: Mapping[str, Any]) -
             f"unknown option {', '.join(map(repr, unknown))}. "
             f"Known options: {', '.join(sorted([*declared_options(address), 'commit']))}"
         )
+    given = {**given, **{name: path for name, path in address.paths if name in given}}
     try:
         return values(given, cls.url_options or {}, address.url.shown or ())
     except InvalidUrlError as error:

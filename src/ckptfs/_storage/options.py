@@ -1,5 +1,7 @@
 """The declared options of a backend or a layer: their types, their defaults and their secrecy."""
 
+import os
+import pathlib
 import re
 from collections.abc import Callable, Container, Mapping
 from dataclasses import dataclass
@@ -25,7 +27,8 @@ class Option:
 
     `type` converts text, and raises `ValueError` for text that it cannot take; `bool` takes true
     or false. A keyword that is not text arrives as it is. An option that is not given has its
-    `default`. A `secret` shows in no message, and any other option may.
+    `default`. A `secret` shows in no message, and any other option may. A `pathlib.Path` arrives
+    absolute, and stays the same file when the location opens again in another working directory.
     """
 
     help: str
@@ -64,6 +67,19 @@ def values(
         else:
             found.unset |= {name}
     return found
+
+
+def absolute_paths(given: Mapping[str, Any], declared: Declared) -> dict[str, pathlib.Path]:
+    """Where the options that are declared as paths lead from the working directory."""
+    paths = {}
+    for name, option in declared.items():
+        value = given.get(name)
+        is_path = isinstance(option, Option) and option.type is pathlib.Path
+        if is_path and isinstance(value, str | os.PathLike):
+            if not value or "\0" in str(value):
+                raise InvalidUrlError(f"option {name!r} must be a path, not empty or with a NUL")
+            paths[name] = pathlib.Path(os.path.expanduser(value)).absolute()
+    return paths
 
 
 def parse_bool(text: str) -> bool:

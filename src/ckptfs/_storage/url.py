@@ -134,7 +134,9 @@ def as_file_url(url: Url) -> Url:
     """Decodes and normalises the path of a `file://` URL as it was typed."""
     if url.authority not in ("", "localhost"):
         raise InvalidUrlError("a file URL needs three slashes, as in file:///data/run")
-    path = _absolute(unquote(f"/{url.path}", errors="surrogateescape"))
+    path = unquote(url.path, errors="surrogateescape")
+    # On Windows, the slash before the drive in file:///C:/data is no part of the path.
+    path = _absolute(f"{path}/" if os.path.splitdrive(path)[0] else f"/{path}")
     return replace(url, path=path.strip("/"))
 
 

@@ -17,6 +17,7 @@ To join or cut the bytes of a write, see `Parts.join` and `Parts.chunks`.
 """
 
 from ckptfs._storage.forks import ProcessLocal
+from ckptfs._storage.layer import Call
 from ckptfs._storage.options import Option
 from ckptfs._storage.threads import parallel_map
 from ckptfs.kit._async import run_async, start_async
@@ -25,6 +26,6 @@ from ckptfs.kit._ranges import Download, DownloadingStorage, check_range
 from ckptfs.kit._values import count, seconds
 
 __all__ = [
-    "Download", "DownloadingStorage", "ErrorMap", "Option", "ProcessLocal", "check_range",
+    "Call", "Download", "DownloadingStorage", "ErrorMap", "Option", "ProcessLocal", "check_range",
     "count", "error_for_status", "parallel_map", "redact", "run_async", "seconds", "start_async",
 ]  # fmt: skip
