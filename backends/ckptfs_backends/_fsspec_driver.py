@@ -29,6 +29,7 @@ from ckptfs import (
     UnsupportedError,
     kit,
 )
+from ckptfs_backends._buckets import missing_bucket
 
 ABSENT = (FileNotFoundError, NotADirectoryError, IsADirectoryError)
 OBJECT_STORES = {"abfs", "az", "gcs", "gs", "oss", "s3", "s3a"}
@@ -100,6 +101,15 @@ class Driver:
 
     def can_store(self, path: str) -> bool:
         return not (self.renames and glob.has_magic(path))  # Its `mv` may expand patterns.
+
+    def require_base(self, path: str) -> None:
+        """Raises if a path's bucket or share is missing, since no write would make that."""
+        bucket = path.lstrip("/").partition("/")[0]
+        if bucket and self.protocols & OBJECT_STORES:
+            try:
+                self.look_up(bucket)
+            except FileNotFoundError:
+                raise missing_bucket(bucket, "bucket or container") from None
 
     def look_up(self, path: str) -> Node:
         """Follows links."""

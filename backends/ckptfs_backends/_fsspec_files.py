@@ -40,6 +40,7 @@ class FileStorage(Storage):
         self._root = filesystem._strip_protocol(root) if root else filesystem.root_marker
         self.home = ""
         """The key of the folder that the user chose. Only directories below it are pruned."""
+        self._has_seen_base = False
         self._drivers = Lender(filesystem, concurrency)
         driver = self._drivers.first
         self.capabilities = Capabilities(
@@ -230,7 +231,16 @@ class FileStorage(Storage):
     def _level(self, prefix: str) -> list[tuple[str, Node]]:
         with contextlib.suppress(NotFoundError), self._drivers.lend() as driver:
             return _keyed(prefix, driver.list_directory(self._path(prefix)))
+        self._require_base(prefix)
         return []
+
+    def _require_base(self, key: str) -> None:
+        """A mistyped bucket must not look like a fresh run."""
+        if not self._has_seen_base:
+            # Access may be granted only below it.
+            with contextlib.suppress(PermissionDeniedError), self._drivers.lend() as driver:
+                driver.require_base(self._path(key))
+            self._has_seen_base = True
 
     def _path(self, key: str) -> str:
         if not key:

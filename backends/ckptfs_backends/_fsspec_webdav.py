@@ -28,6 +28,12 @@ class WebdavDriver(ConnectionDriver):
         self._http = filesystem.client.http
         self._base = str(filesystem.client.base_url).rstrip("/")
 
+    def require_base(self, path: str) -> None:
+        try:
+            self.look_up("")
+        except NotFoundError:
+            raise StorageError("the server has no folder at the WebDAV base_url") from None
+
     def look_up(self, path: str) -> Node:
         return next(iter(self._properties(path, depth=0).values()))
 

@@ -143,6 +143,15 @@ def test_what_adlfs_saved_opens_under_the_same_url(azurite_endpoint, no_azure_se
     assert ckptfs.load(f"fsspec+{url}") == {"step": 8}
 
 
+@pytest.mark.parametrize("scheme", ["az", "abfss", "fsspec+az"])
+def test_a_missing_container_is_no_fresh_run(azure_url, scheme):
+    with ckptfs.CheckpointManager(f"{scheme}://bucket/{uuid.uuid4().hex}") as run:
+        assert run.resume(TREE)[0] == 0
+    with pytest.raises(ckptfs.StorageError, match="'absent' does not exist") as caught:
+        ckptfs.CheckpointManager(f"{scheme}://absent/run").resume(TREE)
+    assert not isinstance(caught.value, ckptfs.NotFoundError)
+
+
 def test_keys_and_signatures_work_and_stay_secret(proxy, no_azure_settings, caplog, monkeypatch):
     caplog.set_level(logging.DEBUG)
     expiry = datetime.datetime.now(datetime.UTC) + datetime.timedelta(hours=1)

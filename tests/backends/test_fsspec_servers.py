@@ -222,3 +222,16 @@ def test_an_sftp_write_that_the_server_refuses_is_not_published(tmp_path, monkey
         with contextlib.closing(place.storage), pytest.raises(ckptfs.StorageError):
             place.storage.write(place.key, Parts([bytes(128 << 10)]))
     assert os.listdir(tmp_path) == []
+
+
+@servers
+def test_a_mistyped_webdav_share_is_no_fresh_run(tmp_path):
+    (tmp_path / "share").mkdir()
+    with file_services.rclone_webdav(tmp_path) as service:
+        with ckptfs.CheckpointManager(f"{service.url('run')}/share") as run:
+            assert run.resume({"step": 0})[0] == 0
+        mistyped = f"{service.url('run')}/shear"
+        with pytest.raises(ckptfs.StorageError, match="no folder at the WebDAV base_url"):
+            ckptfs.CheckpointManager(mistyped).resume({"step": 0})
+        with pytest.raises(ckptfs.StorageError, match="no folder at the WebDAV base_url"):
+            ckptfs.save(mistyped, {"step": 0})

@@ -18,6 +18,17 @@ from tests.support.trees import version, which_version
 
 pytestmark = pytest.mark.servers
 
+# The checks that an rclone mount fails, each with what it sees. docs/backends.md states these.
+RCLONE_GAPS = {
+    "keys.unicode": "instead of no object",
+    "keys.long": "wrongly holds",
+    "threads.read_during_overwrite": "Input/output error",
+    "threads.deletes": "Input/output error",
+    "size.read_during_overwrite": "Input/output error",
+    "url.distinct_paths": "open one place",
+    "model.random_operations": "expected NotFoundError",
+}
+
 JOINT = """
 import numpy as np, ckptfs
 mesh = jax.sharding.Mesh(np.array(jax.devices()), "x")
@@ -99,3 +110,8 @@ class TestConformance(ConformanceSuite):
         if "s3fs" in request.node.name and "threads.deletes" in request.node.name:
             request.applymarker(pytest.mark.xfail(reason="s3fs 1.97 can crash", strict=False))
         return mount()
+
+    def test_conforms(self, conformance_check, storage, fault_hook, request):
+        gap = "rclone" in request.node.name and RCLONE_GAPS.get(conformance_check.name)
+        with pytest.raises(pytest.fail.Exception, match=gap) if gap else contextlib.nullcontext():
+            super().test_conforms(conformance_check, storage, fault_hook)

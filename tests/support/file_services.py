@@ -8,6 +8,7 @@ import contextlib
 import getpass
 import os
 import pathlib
+import re
 import shutil
 import socket
 import subprocess
@@ -23,6 +24,7 @@ USER, PASSWORD = "tester", "s3cr/t p@ss"
 _QUOTED_LOGIN = "tester:s3cr%2Ft%20p%40ss"
 _STARTUP_SECONDS = 90
 _NO_OTHER_KEYS = "allow_agent=false&look_for_keys=false"
+_FUSE_REFUSAL = re.compile(r"\b(fusermount3?|fuse): (?!unknown option).*")
 
 _FTP_SERVER = """
 import sys
@@ -141,11 +143,16 @@ def _mounted(command, point, environment):
     if not os.access("/dev/fuse", os.R_OK | os.W_OK):
         pytest.skip("this machine does not allow FUSE")
     point.mkdir()
-    with _running(command, lambda: os.path.ismount(point), environment):
+    with contextlib.ExitStack() as stack:
         try:
-            yield
-        finally:
-            subprocess.run([unmount, "-u", "-z", point], check=True)
+            stack.enter_context(_running(command, lambda: os.path.ismount(point), environment))
+        except RuntimeError as error:
+            # A container may show the device, and still lack the right to open or mount it.
+            if refusal := _FUSE_REFUSAL.search(str(error)):
+                pytest.skip(f"this machine does not allow FUSE: {refusal[0]}")
+            raise
+        stack.callback(subprocess.run, [unmount, "-u", "-z", point], check=True)
+        yield
 
 
 @contextlib.contextmanager
