@@ -85,3 +85,32 @@ def test_a_bad_port(port):
     with pytest.raises(ckptfs.InvalidUrlError, match="port") as raised:
         parse_url(f"x://box:{port}/a").port  # noqa: B018
     assert port not in str(raised.value)
+
+
+@pytest.mark.parametrize("method", ["from_url", "read"])
+@pytest.mark.parametrize(
+    ("make", "expected"),
+    [
+        (RuntimeError, ckptfs.StorageError),
+        (ckptfs.PermissionDeniedError, ckptfs.PermissionDeniedError),
+        (lambda text: ckptfs.StorageError(5, text, text), ckptfs.StorageError),
+        (ckptfs.TransientError, ckptfs.TransientError),
+    ],
+)
+def test_secrets_that_a_backend_repeats_are_hidden(
+    spy, method, make, expected, monkeypatch, caplog
+):
+    monkeypatch.setenv("CKPTFS_RETRY_SECONDS", "0.1")
+    caplog.set_level("DEBUG")
+    word = "hunter"
+    text = f"GET me:{word}1@host?pin={word}%2F2 failed"
+
+    def fail(*arguments):
+        raise make(text) from ValueError(text)
+
+    spy.url_options = {"pin": Option("a code", secret=True)}
+    setattr(spy, method, fail)
+    for call in ckptfs.load, lambda url: ckptfs.locate(url).read_bytes():
+        with pytest.raises(expected, match=r"pin=\[redacted\] failed") as raised:
+            call(f"spy://me:{word}1@host/a?pin={word}/2")
+        assert word not in "".join(traceback.format_exception(raised.value, limit=0)) + caplog.text

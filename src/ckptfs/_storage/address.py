@@ -16,7 +16,7 @@ from typing import Any, TypeAlias
 
 from ckptfs._storage import keys, registry
 from ckptfs._storage.base import Storage
-from ckptfs._storage.options import Declared, absolute_paths, may_show
+from ckptfs._storage.options import Declared, absolute_paths, is_secret, may_show
 from ckptfs._storage.remotes import Remote, read_remotes
 from ckptfs._storage.url import Url, as_file_url, is_url, parse_url
 from ckptfs.errors import InvalidUrlError
@@ -64,6 +64,11 @@ class Address:
         bare = replace(self, url=replace(self.url, options={}))
         origin = f" ({'.'.join([self.alias.defined_at, *key])})" if self.alias else ""
         return InvalidUrlError(f"{bare}{origin}: {problem}")
+
+    def secrets(self) -> list[str]:
+        declared = declared_options(self) if self.url.options else {}
+        hidden = [v for n, v in self.url.options.items() if is_secret(n, declared.get(n))]
+        return [text for text in (self.url.password, *hidden) if isinstance(text, str)]
 
     def identity(self) -> object:
         """Equal for two addresses of one place. A hidden option counts: it may choose the place."""

@@ -1,12 +1,13 @@
 """What surrounds each call to a backend: the limit on calls in flight, retries, error context."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import TypeVar
 
 from ckptfs._storage.base import Buffer, Parts, Storage
 from ckptfs._storage.gate import Kind, gate_of
 from ckptfs._storage.retry import retry
+from ckptfs._storage.secrecy import hiding
 from ckptfs.errors import CkptfsError, StorageError, UnsupportedError
 
 T = TypeVar("T")
@@ -18,6 +19,7 @@ class Caller:
     place: Callable[[], object]
     """Names what the call is about, in an error."""
     retry_seconds: float | None = None
+    secrets: Callable[[], Collection[str]] = tuple
 
     def call(self, call: Callable[[Storage], T], kind: Kind = Kind.BRIEF) -> T:
         return self._retried(lambda: self._in_turn(call, kind))
@@ -49,8 +51,12 @@ class Caller:
             return call(self.storage)
 
     def _retried(self, attempt: Callable[[], T]) -> T:
+        def guarded() -> T:  # Inside the retries, which log what failed.
+            with hiding(self.secrets):
+                return attempt()
+
         try:
-            return retry(attempt, self.retry_seconds)
+            return retry(guarded, self.retry_seconds)
         except StorageError as error:
             place = str(self.place())
             if place not in str(error) and error.errno is None:

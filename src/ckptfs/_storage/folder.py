@@ -11,7 +11,7 @@ from ckptfs._storage import keys, layer
 from ckptfs._storage.base import Buffer, Capabilities, Entry, Parts, Storage
 from ckptfs._storage.calls import Caller
 from ckptfs._storage.gate import Kind
-from ckptfs._storage.location import Location, commits_by_rename
+from ckptfs._storage.location import Location, commits_by_rename, secrets_of
 from ckptfs._storage.threads import parallel_map
 from ckptfs.errors import (
     AlreadyExistsError,
@@ -209,4 +209,7 @@ class Folder:
         return self._caller(name).call(call, kind)
 
     def _caller(self, name: str) -> Caller:
-        return Caller(self.location.storage, lambda: self.location / name, self._retry_seconds)
+        place = self.location
+        return Caller(
+            place.storage, lambda: place / name, self._retry_seconds, lambda: secrets_of(place)
+        )

@@ -14,6 +14,7 @@ from typing import Any, Self, TypeAlias
 from ckptfs._storage import keys
 from ckptfs._storage.address import Address, Wrap, resolve
 from ckptfs._storage.base import Storage
+from ckptfs._storage.calls import Caller
 from ckptfs._storage.forks import ProcessLocal
 from ckptfs._storage.opening import open_address, root_path, wrapped
 from ckptfs._storage.paths import PathMethods
@@ -110,6 +111,9 @@ class Location(PathMethods):
         moved = copy.copy(self)
         moved._key = key
         return moved
+
+    def _caller(self) -> Caller:
+        return Caller(self.storage, lambda: self, secrets=lambda: secrets_of(self))
 
     def _address(self) -> Address | None:
         return self._source.address_of(self._key) if isinstance(self._source, _Connection) else None
@@ -208,6 +212,11 @@ def release(location: Location, where: Where) -> None:
     """Closes the storage that `locate(where)` opened, if it opened one. Later use reopens it."""
     if location is not where and isinstance(location._source, _Connection):
         location._source.close()
+
+
+def secrets_of(location: Location) -> list[str]:
+    source = location._source
+    return source.address.secrets() if isinstance(source, _Connection) else []
 
 
 def commits_by_rename(location: Location) -> bool:

@@ -9,6 +9,7 @@ from ckptfs._storage.address import Address, Wrap, declared_options
 from ckptfs._storage.base import Storage
 from ckptfs._storage.options import Option, values
 from ckptfs._storage.paths import PathMethods
+from ckptfs._storage.secrecy import hiding
 from ckptfs.errors import BackendError, InvalidArgumentError, InvalidUrlError, UnsupportedError
 
 
@@ -35,7 +36,9 @@ def open_address(address: Address) -> Opened:
         own_options.append({n.removeprefix(f"{name}_"): v for n, v in converted.items()})
 
     try:
-        location = backend.from_url(replace(url, options=_converted(address, backend, options)))
+        given = replace(url, options=_converted(address, backend, options))
+        with hiding(address.secrets):
+            location = backend.from_url(given)
     except UnsupportedError as error:
         if named is None:
             raise _unknown_scheme(address) from error
@@ -48,7 +51,8 @@ def open_address(address: Address) -> Opened:
     below = replace(url, path=url.path if root is None else root, options=options)
     try:
         for name, own in zip(reversed(address.layers), reversed(own_options), strict=True):
-            storage = registry.find_layer(name).from_options(storage, own, below)
+            with hiding(address.secrets):
+                storage = registry.find_layer(name).from_options(storage, own, below)
             theirs = {n: v for n, v in url.options.items() if n.startswith(f"{name}_")}
             below = replace(
                 below, scheme=f"{name}+{below.scheme}", options={**below.options, **theirs}

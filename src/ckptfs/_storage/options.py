@@ -89,14 +89,18 @@ def parse_bool(text: str) -> bool:
         raise ValueError("it must be true or false") from None
 
 
+def is_secret(name: str, declaration: str | Option | None) -> bool:
+    if isinstance(declaration, Option):
+        return declaration.secret
+    return bool(_SECRET_NAME.search(name))
+
+
 def may_show(name: str, value: object, declaration: str | Option | None, *, typed: bool) -> bool:
     """Tells whether an option may appear in messages. A `typed` one was part of the URL's text."""
-    if not _is_printable(value):
+    if not _is_printable(value) or is_secret(name, declaration):
         return False
     if isinstance(declaration, Option):
-        return not declaration.secret
-    if _SECRET_NAME.search(name):
-        return False
+        return True
     is_flag = isinstance(value, bool) or value in ("true", "false")
     return is_flag or name in _HARMLESS_NAMES or (typed and declaration is not None)
 

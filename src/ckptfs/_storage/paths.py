@@ -46,6 +46,9 @@ class PathMethods(abc.ABC):
     @abc.abstractmethod
     def __truediv__(self, key: str) -> Self: ...
 
+    @abc.abstractmethod
+    def _caller(self) -> Caller: ...
+
     def exists(self) -> bool:
         """Tells whether there is an object here, or a directory."""
         try:
@@ -125,9 +128,6 @@ class PathMethods(abc.ABC):
         count = text.write(data)
         self.write_bytes(encoded.getvalue())
         return count
-
-    def _caller(self) -> Caller:
-        return Caller(self.storage, lambda: self)
 
     def _object_key(self) -> str:
         if not self.key:
