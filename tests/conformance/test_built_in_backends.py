@@ -28,6 +28,8 @@ class TestLocalWithMarker(ConformanceSuite):
         return f"{tmp_path.as_uri()}?commit=marker"
 
 
+# test_fronts.py runs the same checks on memory through the command.
+@pytest.mark.soak
 class TestMemory(ConformanceSuite):
     @pytest.fixture
     def storage(self):
