@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import operator
+import sys
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
@@ -21,7 +22,7 @@ from ckptfs._reading.fill import AsJax, Wanted, fill
 from ckptfs._reading.operands import converted
 from ckptfs._reading.read import read_regions, read_whole
 from ckptfs._reading.rearranging import indexed
-from ckptfs._reading.ref import ArrayRef, Lazy, StoredRef
+from ckptfs._reading.ref import ArrayRef, Lazy, StoredRef, ref_of
 from ckptfs.errors import InvalidArgumentError
 
 if TYPE_CHECKING:
@@ -51,8 +52,33 @@ class StoredArray(ArrayMethods):
     # Above that of numpy's scalars, so `np.float32(2) * stored` is lazy; below that of its arrays.
     __array_priority__ = -1.0
 
+    _kept: Any = None
+
+    def __init__(self, ref: ArrayRef) -> None:
+        super().__init__(ref)
+        if "jax" in sys.modules:
+            _introduce_to_jax()
+
     def _new(self, ref: ArrayRef) -> Any:
         return StoredArray(ref)
+
+    @property
+    def _is_derived(self) -> bool:
+        return not isinstance(self._ref.unconverted, StoredRef)
+
+    def _as_argument(self) -> Any:
+        """What a function of JAX gets in its place.
+
+        A result such as `stored + update` may be passed at every step of a training, long after
+        its checkpoint is deleted, so it is read once. An opened tree's own leaves hold no values.
+        """
+        from ckptfs._runtime import computing
+
+        if self._kept is not None and not self._kept.is_deleted():
+            return self._kept
+        values = computing.as_argument(np.asarray(self), self._ref.is_weak)
+        self._kept = values if self._is_derived else None
+        return values
 
     @property
     def name(self) -> str:
@@ -83,6 +109,10 @@ class StoredArray(ArrayMethods):
     @property
     def nbytes(self) -> int:
         return self._ref.nbytes
+
+    @property
+    def itemsize(self) -> int:
+        return self.dtype.itemsize
 
     @property
     def key_impl(self) -> str | None:
@@ -130,6 +160,14 @@ class StoredArray(ArrayMethods):
     def __complex__(self) -> complex:
         return complex(self.item())
 
+    def __index__(self) -> int:
+        if self.shape or not dtypes.is_integer(self.dtype):
+            raise TypeError(f"{self!r} is not a single integer")
+        return int(self)
+
+    def __format__(self, spec: str) -> str:
+        return format(self.item(), spec) if spec else str(self)
+
     __hash__ = object.__hash__
 
     def __eq__(self, other: object) -> Any:
@@ -153,8 +191,13 @@ class StoredArray(ArrayMethods):
         return self  # It never changes, and its storage may not be copyable.
 
     def __getitem__(self, index: Any) -> Any:
-        """Basic indexing: integers, slices, `...` and None."""
-        region, finish = parse_index(index, self.shape)
+        """Integers, slices, `...` and None. The result of an operation takes numpy's others too."""
+        try:
+            region, finish = parse_index(index, self.shape)
+        except IndexError:
+            if not self._is_derived:
+                raise
+            return np.asarray(self)[index]
         return read_regions([(self._ref, region)])[0][finish]
 
     @property
@@ -210,6 +253,22 @@ class StoredArray(ArrayMethods):
     def tolist(self) -> Any:
         return np.asarray(self).tolist()
 
+    def tobytes(self, order: Any = "C") -> bytes:
+        return np.asarray(self).tobytes(order)
+
+    @property
+    def at(self) -> Any:
+        """As `jax.Array.at`. It reads the whole array."""
+        return self._as_argument().at
+
+    def devices(self) -> Any:
+        """Those of `to_device()`."""
+        return self.to_device().devices()
+
+    def block_until_ready(self) -> StoredArray:
+        """Does nothing, since no work on it is under way."""
+        return self
+
     def addressable_data(self, index: int) -> Any:
         """One shard of `to_device()`."""
         return self.to_device().addressable_data(index)
@@ -236,8 +295,7 @@ class StoredArray(ArrayMethods):
         return as_tensorstore(self._ref, repr(self))
 
     def __repr__(self) -> str:
-        is_derived = not isinstance(self._ref.unconverted, StoredRef)
-        name = f"from {dotted(self._ref.leaf.path)!r}" if is_derived else repr(self.name)
+        name = f"from {dotted(self._ref.leaf.path)!r}" if self._is_derived else repr(self.name)
         return f"StoredArray({name}, {self.dtype.name}{list(self.shape)})"
 
     def __treescope_ndarray_adapter__(self) -> Any:
@@ -252,6 +310,15 @@ class StoredArray(ArrayMethods):
 
     def _repr_mimebundle_(self, **options: object) -> dict[str, str] | None:
         return notebook_bundle(self)
+
+
+@functools.cache
+def _introduce_to_jax() -> None:
+    from ckptfs._runtime.internals import accept_as_argument
+
+    accept_as_argument(
+        StoredArray, lambda a: (a.shape, a.dtype, ref_of(a).is_weak), StoredArray._as_argument
+    )
 
 
 class _Comparison(StoredArray):

@@ -10,7 +10,6 @@ from fastcrc.crc32 import iscsi as crc32c
 
 from ckptfs._chunks import decoding, flat, lfs
 from ckptfs._chunks.jobs import Job, damage
-from ckptfs._chunks.jobs import stored_bytes as stored_bytes
 from ckptfs._chunks.stored import Extent
 from ckptfs._chunks.writer import CHUNK_BYTES
 from ckptfs._model.dtypes import bytes_of

@@ -79,6 +79,11 @@ def put(values: Array, is_weak: bool = False, device: Any = None) -> jax.Array:
         return assemble([values])
 
 
+def as_argument(values: Array, is_weak: bool) -> jax.Array:
+    """Narrowed as JAX narrows any array that it is passed."""
+    return put(values.astype(jax.dtypes.canonicalize_dtype(values.dtype), copy=False), is_weak)
+
+
 def handed_over(result: Any) -> Any:
     """Arrays too wide for the caller's mode become numpy's, as in `load`."""
     return jax.tree.map(lambda x: jax.device_get(x) if _would_narrow(x.dtype) else x, result)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-from jax._src import config, core, distributed
+from jax._src import config, core, distributed, dtypes
 from jax._src.interpreters import pxla
 
 from ckptfs._model.dtypes import Array, DType
@@ -41,3 +41,22 @@ def assembler(
     return functools.partial(
         pxla.batched_device_put, kind, sharding, devices=devices, committed=committed
     )
+
+
+def accept_as_argument(
+    kind: type,
+    describe: Callable[[Any], tuple[Shape, DType, bool]],
+    convert: Callable[[Any], jax.Array],
+) -> None:
+    """Lets `jax.jit`, and so all of `jnp`, take instances of a class as they take numpy's arrays.
+
+    `describe` gives the shape, the dtype and whether that is weak. The public way, a pytree node,
+    would keep the instances from being leaves.
+    """
+
+    def abstract(value: Any) -> core.ShapedArray:
+        shape, dtype, is_weak = describe(value)
+        return core.ShapedArray(shape, jax.dtypes.canonicalize_dtype(dtype), is_weak)
+
+    core.pytype_aval_mappings[kind] = abstract
+    dtypes.register_canonicalize_value_handler(kind, convert)

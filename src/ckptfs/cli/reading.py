@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from ckptfs._chunks.reader import check_budget
 from ckptfs._model import grid
 from ckptfs._model.dtypes import Array
-from ckptfs._model.grid import Region, Shape
+from ckptfs._model.grid import Region
 from ckptfs._progress import reporting
 from ckptfs._reading.opened import Opened
 from ckptfs._reading.read import read_regions
@@ -54,7 +54,7 @@ def scan(
         for number, group in enumerate(groups):
             itemsize = sum(array.dtype.itemsize for array in group)
             chunks = tuple(map(max, zip(*(array.metadata.chunks for array in group), strict=True)))
-            for region in blocks(group[0].shape, chunks, block_bytes // itemsize):
+            for region in grid.blocks(group[0].shape, chunks, block_bytes // itemsize):
                 nbytes = math.prod(map(len, region)) * itemsize
                 if held + nbytes > block_bytes:
                     flush()
@@ -62,17 +62,3 @@ def scan(
                 batch.append((number, region))
                 held += nbytes
         flush()
-
-
-def blocks(shape: Shape, chunks: Shape, most: int) -> Iterator[Region]:
-    """Covers an array with regions of at most `most` elements, of whole chunks where they fit."""
-    if 0 in shape:
-        return
-    counts = tuple(-(-length // size) for length, size in zip(shape, chunks, strict=True))
-    most_chunks = max(1, most // math.prod(chunks))
-    for first, count in grid.slabs((0,) * len(shape), counts, 1, most_chunks):
-        start = tuple(index * size for index, size in zip(first, chunks, strict=True))
-        lengths = zip(count, chunks, shape, start, strict=True)
-        box = tuple(min(n * size, end - low) for n, size, end, low in lengths)
-        for corner, size in grid.slabs(start, box, 1, most):
-            yield tuple(range(low, low + n) for low, n in zip(corner, size, strict=True))
