@@ -91,3 +91,21 @@ def test_other_files_are_no_checkpoints(tmp_path, content):
     (tmp_path / "a").write_bytes(content)
     with pytest.raises(ckptfs.NotACheckpointError):
         ckptfs.load(tmp_path / "a")
+
+
+def test_copying_a_run_takes_its_files_too(tmp_path):
+    old, new = tmp_path / "old", tmp_path / "new"
+    ckptfs.save(old / "checkpoint_10", {"step": 10})
+    for step in (1, 2, 3):
+        (old / f"checkpoint_{step}").write_bytes(flax.serialization.to_bytes({"step": step}))
+    (old / "log_1").write_text("loss 0.5")
+    (old / "checkpoint_3").write_bytes(b"")
+    with pytest.raises(ckptfs.CorruptCheckpointError, match="checkpoint_3"):
+        ckptfs.copy(old, new)
+    copied = {step.name: ckptfs.load(step)["step"] for step in new.iterdir()}
+    assert copied == {"checkpoint_1": 1, "checkpoint_2": 2, "checkpoint_10": 10}
+    (old / "checkpoint_3").unlink()
+    assert ckptfs.copy(old, new) == ckptfs.copy(new, old) == []
+    ckptfs.delete(old / "checkpoint_10")
+    only_files = ckptfs.copy(old, tmp_path / "third")
+    assert [step.name for step in only_files] == ["checkpoint_1", "checkpoint_2"]

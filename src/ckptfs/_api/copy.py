@@ -6,6 +6,7 @@ from ckptfs._chunks.reader import DEFAULT_MEMORY_BUDGET, check_budget
 from ckptfs._commit.status import State, inspect
 from ckptfs._commit.steps import step_of
 from ckptfs._formats.detect import find
+from ckptfs._formats.members import holds_one, in_order, step_files
 from ckptfs._progress import Progress, check_progress
 from ckptfs._storage.folder import Folder
 from ckptfs._storage.location import Location, Where, located
@@ -57,11 +58,14 @@ def _checkpoints_of_run(root: Folder) -> list[str]:
     """The steps in order, then others such as "best". Empty unless this is the root of a run."""
     status = inspect(root)
     folders = [name[:-1] for name in status.children if name.endswith("/")]
-    if status.state is not State.OTHER or all(step_of(name) is None for name in folders):
+    if status.state is not State.OTHER:
+        return []
+    files = [file.name for file in step_files(root, status)]
+    if not files and all(step_of(name) is None for name in folders):
         return []
     states = root.map(lambda name: inspect(root / name).state, folders)
     names = [name for name, state in zip(folders, states, strict=True) if state in _WORTH_COPYING]
-    return sorted(names, key=lambda name: (step_of(name) is None, step_of(name), name))
+    return sorted(names + files, key=in_order)
 
 
 def _copy_run(
@@ -70,13 +74,13 @@ def _copy_run(
     written, failures = [], {}
     for name in names:
         wait_for_saves(new.location / name)
-        if not overwrite and inspect(new / name).state is State.COMMITTED:
+        if not overwrite and (inspect(new / name).state is State.COMMITTED or _is_file(new / name)):
             continue
         try:
             written.append(copy_one(name))
         except (CheckpointError, NotFoundError) as error:
             # A run that is still training may have expired the step meanwhile.
-            if inspect(old / name).state in _WORTH_COPYING:
+            if inspect(old / name).state in _WORTH_COPYING or _is_file(old / name):
                 failures[name] = error
     for name in _RUN_METADATA:
         stored = old.read_if_present(name)
@@ -87,6 +91,10 @@ def _copy_run(
         first.add_note(f"All of the run was copied except {', '.join(map(repr, failures))}")
         raise first
     return written
+
+
+def _is_file(step: Folder) -> bool:
+    return step.is_file() and holds_one(step)
 
 
 def _is_inside(inner: Location, outer: Location) -> bool:

@@ -9,11 +9,11 @@ from ckptfs._commit.lock import is_locked
 from ckptfs._commit.status import State, Status, inspect
 from ckptfs._commit.steps import step_of
 from ckptfs._formats.detect import summarize
+from ckptfs._formats.members import in_order, step_files
 from ckptfs._inspect.text import byte_size, number
 from ckptfs._model.documents import JsonValue
 from ckptfs._storage.folder import Folder
 from ckptfs._storage.location import located
-from ckptfs.cli.members import in_order, step_files
 from ckptfs.cli.output import Exit, brief, complain, say, say_json, say_table
 from ckptfs.errors import (
     CheckpointError,

@@ -7,11 +7,11 @@ from typing import Any
 from ckptfs._api.verify import verify
 from ckptfs._commit.status import State, inspect, inspect_if_allowed
 from ckptfs._commit.steps import step_of
+from ckptfs._formats.members import in_order, step_files
 from ckptfs._inspect.text import counted
 from ckptfs._model.report import Problem, Report
 from ckptfs._storage.folder import Folder
 from ckptfs._storage.location import Location, located
-from ckptfs.cli.members import in_order, step_files
 from ckptfs.cli.output import Exit, say, say_json
 from ckptfs.errors import (
     CheckpointError,

@@ -1,4 +1,4 @@
-"""The checkpoints directly in a folder, for the commands that take a whole run."""
+"""The checkpoints directly in a folder, for whatever takes a whole run."""
 
 import contextlib
 import re
@@ -15,7 +15,7 @@ _STEP_FILE = re.compile(r"(.*_)?-?[0-9]+(\.[0-9]+)?(e[+-]?[0-9]+)?")
 def step_files(root: Folder, status: Status) -> list[Folder]:
     """The files that are named as steps and hold checkpoints, whole or not, as Flax writes them."""
     files = [root / name for name in status.children if _STEP_FILE.fullmatch(name)]
-    return [file for file, holds in zip(files, root.map(_holds_one, files), strict=True) if holds]
+    return [file for file, holds in zip(files, root.map(holds_one, files), strict=True) if holds]
 
 
 def in_order(name: str) -> tuple[bool, int, str]:
@@ -24,7 +24,8 @@ def in_order(name: str) -> tuple[bool, int, str]:
     return step is None, step or 0, name
 
 
-def _holds_one(file: Folder) -> bool:
+def holds_one(file: Folder) -> bool:
+    """True also for a file that was emptied, or that Git LFS left as a pointer."""
     with contextlib.suppress(CheckpointError, PermissionDeniedError):
         try:
             summarize(file, Status(State.ABSENT))
