@@ -234,3 +234,20 @@ def test_a_pointer_of_just_the_size_of_a_chunk_is_not_taken_for_values(theirs):
     assert (array / "0").stat().st_size == TREE["w"].nbytes
     with pytest.raises(ckptfs.CorruptCheckpointError, match="Git LFS pointer"):
         ckptfs.load(theirs / "plain")
+
+
+@pytest.mark.parametrize("main", ["state", "pytree"])
+def test_a_run_never_resumes_from_a_look_alike_of_its_lost_state(tmp_path, main):
+    with ocp.CheckpointManager(tmp_path) as run:
+        for step in (1, 2):
+            trees = {main: {"w": np.full(2, step)}, "ema": {"w": np.full(2, -step)}}
+            items = {name: ocp.args.StandardSave(tree) for name, tree in trees.items()}
+            run.save(step, args=ocp.args.Composite(**items))
+    shutil.rmtree(tmp_path / "2" / main)
+    assert ckptfs.load(tmp_path / "2", item="ema")["w"].tolist() == [-2, -2]
+    with ckptfs.CheckpointManager(tmp_path) as run:
+        with pytest.raises(ckptfs.CorruptCheckpointError, match=f"{main} is missing"):
+            run.resume({"w": np.zeros(2, int)})
+        with pytest.warns(UserWarning, match="damaged step 2"):
+            start, state = run.resume({"w": np.zeros(2, int)}, fallback=True)
+    assert (start, state["w"].tolist()) == (2, [1, 1])

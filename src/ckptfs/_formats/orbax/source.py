@@ -29,6 +29,7 @@ from ckptfs.errors import (
 )
 
 _MOST_ITEMS_SEARCHED = 16
+_MAIN_ITEMS = ("default", "state", "pytree")  # In the order in which a manager looks for its state.
 
 
 class OrbaxFormat(base.Format):
@@ -125,8 +126,9 @@ class _Source(base.Source):
             kinds[item] = Kind.OPAQUE if item in self._missing else kind
         # No other item may stand in for the one that a caller who names none would mean.
         has_tree = Kind.TREE in kinds.values()
+        main = next((item for item in _MAIN_ITEMS if item in kinds), None)
         for item in self._missing:
-            if self._handlers[item] is not Handler.JSON and (item == "default" or not has_tree):
+            if self._handlers[item] is not Handler.JSON and (item == main or not has_tree):
                 kinds[item] = Kind.TREE
         self.kinds = kinds
 
