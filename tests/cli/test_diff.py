@@ -104,3 +104,8 @@ def test_an_orbax_checkpoint_equals_itself_saved_again(cli, corpus, tmp_path):
     source = corpus / "dtypes_zarr2" / "ckpt"
     ckptfs.save(tmp_path / "a", ckptfs.load(source, as_numpy=True))
     assert cli("diff", source, tmp_path / "a").out == "no differences\n"
+
+
+def test_a_list_is_compared_with_the_dict_that_flax_makes_of_it(diff):
+    found = diff({"h": [np.ones(2), np.ones(2)]}, {"h": {"0": np.ones(2), "1": np.zeros(2)}})
+    assert found == {"h": ("type", None, None), "h/1": ("values", 2, 1)}

@@ -316,3 +316,11 @@ def test_without_a_target_values_are_numpy_and_with_one_jax(tmp_path):
     target = {"h.0.w": jax.ShapeDtypeStruct((6, 4), jnp.bfloat16)}
     loaded = ckptfs.load(tmp_path, target, partial=True)
     assert_same(loaded, {"h.0.w": jnp.asarray(model()["h.0.w"], jnp.bfloat16)})
+
+
+def test_an_index_may_spell_out_its_own_folder(tmp_path):
+    folder = write_shards(tmp_path / "set", model())
+    expected = ckptfs.load(folder)
+    files = json.loads((folder / INDEX).read_text())["weight_map"]
+    (folder / INDEX).write_text(json.dumps({"weight_map": {n: f"./{f}" for n, f in files.items()}}))
+    assert_same(ckptfs.load(folder), expected)

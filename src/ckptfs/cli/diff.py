@@ -3,7 +3,7 @@
 import argparse
 import dataclasses
 import math
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterable, Iterator
 
 import numpy as np
 
@@ -27,6 +27,7 @@ from ckptfs.cli.output import (
 from ckptfs.cli.reading import opened, scan
 
 _ABSENT = object()
+_Children = Iterable[tuple[Hashable, PyTree]]
 
 
 @dataclasses.dataclass
@@ -93,9 +94,19 @@ def _pairs(a: PyTree, b: PyTree, path: Path) -> Iterator[tuple[Path, PyTree, PyT
     else:
         if type(a) is not type(b) or not (a or b):
             yield path, a, b
+        if type(a) is not type(b):  # Flax stores a list as a dict with the keys "0", "1" and so on.
+            left, right = _numbered(left, b), _numbered(right, a)
         a, b = dict(left), dict(right)
         for key in a | b:
             yield from _pairs(a.get(key, _ABSENT), b.get(key, _ABSENT), (*path, key))
+
+
+def _numbered(children: _Children, other: PyTree) -> _Children:
+    """With positions in place of their texts, if `other` is a sequence."""
+    keys = dict(children)
+    count = len(other) if isinstance(other, list | tuple) else 0
+    positions: dict[Hashable, int] = {str(n): n for n in range(count) if n not in keys}
+    return [(positions.get(key, key), child) for key, child in keys.items()]
 
 
 def _compare(path: Path, a: PyTree, b: PyTree) -> _Comparison:

@@ -17,9 +17,10 @@ def read_index(folder: Folder, name: str) -> tuple[dict[str, str], bytes]:
             raise ValueError(f"it has over {MAX_HEADER_BYTES:,} bytes")
         stored = folder.read(name)
         fields = expect(json.loads(stored, object_pairs_hook=without_repeats), dict)
-        files: dict[str, str] = expect(fields["weight_map"], dict)
+        listed = expect(fields["weight_map"], dict).items()
+        files = {tensor: expect(file, str).removeprefix("./") for tensor, file in listed}
         for file in files.values():
-            if not is_key(expect(file, str)):
+            if not is_key(file):
                 raise ValueError(f"it names {file[:100]!r}, which is outside its folder")
         if not files:
             raise ValueError("it lists no tensor")
