@@ -329,3 +329,54 @@ def test_a_derived_array_can_be_looked_at(tree):
     assert_same(derived.tensorstore().read().result(), values)
     with treescope.active_autovisualizer.set_scoped(treescope.ArrayAutovisualizer()):
         assert f"max {values.max()}" in treescope.render_to_text(derived)
+
+
+@pytest.mark.parametrize("library", [np, jnp])
+@pytest.mark.parametrize(
+    "use",
+    [
+        jnp.min,
+        jnp.sort,
+        jax.jit(lambda a: a * 2),
+        jax.grad(lambda a: (a * a).sum()),
+        lambda a: jax.jit(lambda: jnp.max(a))(),
+        lambda a: jnp.cumsum(jnp.reshape(a, -1)),
+        lambda a: a[a > 0],
+        lambda a: a[[2, 0], [1, 1]],
+        lambda a: a.at[0].set(1),
+        lambda a: a.block_until_ready().itemsize,
+        lambda a: np.frombuffer(a.tobytes(), "uint8"),
+    ],
+)
+def test_a_sum_with_an_array_in_memory_serves_as_an_array(tree, library, use):
+    update = library.ones(SHAPE, "float32")
+    expected = use(jnp.asarray(random_values("float32")) + update)
+    np.testing.assert_array_equal(use(tree["float32"] + update), expected, strict=True)
+
+
+def test_jax_reads_a_result_once_and_an_opened_leaf_each_time(tmp_path):
+    ckptfs.save(tmp_path / "a", np.arange(4, dtype="int64"))
+    leaf = ckptfs.open(tmp_path / "a").tree
+    merged, double = leaf + np.ones(4, int), jax.jit(lambda a: a * 2, donate_argnums=0)
+    assert [double(merged).tolist() for _ in range(2)] == [[2, 4, 6, 8]] * 2
+    assert (jnp.sum(merged), jnp.sum(leaf)) == (10, 6)
+    ckptfs.delete(tmp_path / "a")
+    assert jnp.sum(merged) == 10
+    with pytest.raises(ckptfs.IncompleteCheckpointError):
+        jnp.sum(leaf)
+
+
+def test_a_single_value_is_an_index_and_takes_a_format(tmp_path):
+    ckptfs.save(tmp_path / "a", {"step": jnp.int32(2), "loss": jnp.float32(0.125)})
+    tree = ckptfs.open(tmp_path / "a").tree
+    assert ("abc"[tree["step"]], f"{tree['loss']:.2f}") == ("c", "0.12")
+    with pytest.raises(TypeError, match="not a single integer"):
+        range(tree["loss"])
+
+
+def test_jit_keeps_a_saved_mesh_but_not_a_single_device(tmp_path):
+    spread = sharded(np.arange(8, dtype="float32"), (8,), "x")
+    ckptfs.save(tmp_path / "a", {"single": jnp.ones(8), "spread": spread})
+    tree = ckptfs.open(tmp_path / "a").tree
+    assert_same(jnp.multiply(tree["single"] + np.ones(8), spread), spread * 2)
+    assert jnp.negative(tree["spread"] + np.ones(8)).sharding == spread.sharding

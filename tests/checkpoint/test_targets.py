@@ -276,3 +276,33 @@ def test_matching_nothing_warns():
     with warnings.catch_warnings(action="error"):
         ckptfs.load(where, {"encoder": {"w": np.zeros(2)}, "head": 1}, **lenient)
         ckptfs.load(where, {}, **lenient)
+
+
+def test_the_description_of_a_ref_gives_a_ref():
+    target = [jax.typeof(jax.new_ref(jnp.ones(2))), jax.ShapeDtypeStruct((2,), "f", is_ref=True)]
+    for loaded in ckptfs.load(stored([jnp.full(2, 3.0)] * 2), target):
+        assert type(loaded) is jax.Ref and loaded[...].tolist() == [3, 3]
+
+
+def save_with_orbax(where, tree):
+    with ocp.PyTreeCheckpointer() as orbax:
+        orbax.save(where, tree)
+
+
+@pytest.mark.parametrize("save", [ckptfs.save, ckptfs.export, save_with_orbax])
+def test_a_moved_array_is_noticed_by_any_route_to_its_checkpoint(tmp_path, save):
+    for name in ("a", "other"):
+        save(tmp_path / name, {"x": np.zeros(2), "y": np.full(2, len(name), float)})
+    (tmp_path / "link").symlink_to(tmp_path / "a")
+    tree = ckptfs.open(tmp_path / "a").tree
+    swapped = {"x": tree["y"], "y": tree["x"]}
+    for route in (tmp_path / "link", f"throttle+file://{tmp_path}/a?throttle_requests=9999"):
+        with pytest.raises(ckptfs.TreeMismatchError, match="moved from"):
+            ckptfs.load(route, swapped)
+    assert ckptfs.load(tmp_path / "other", swapped)["y"].tolist() == [5, 5]
+
+
+def test_a_nested_target_for_an_export_is_told_the_way(tmp_path):
+    ckptfs.export(tmp_path / "a", tree := {"h": [np.ones(2)]})
+    with pytest.raises(ckptfs.TreeMismatchError, match=r"is flat.*materialize"):
+        ckptfs.load(tmp_path / "a", tree)

@@ -22,7 +22,7 @@ from ckptfs._reading.ref import ArrayRef, Constant, Lazy, StoredRef, ref_of
 from ckptfs._reading.strays import Strays
 from ckptfs._runtime.pytrees import (
     VALUE_TYPES,
-    is_jax_ref,
+    describes_ref,
     member_for,
     member_value,
     plain_key,
@@ -96,7 +96,15 @@ def match(
     strays = Strays(source, stored, path)
     matcher = _Matcher(functools.partial(StoredRef, source, stored), leniency, strays.note)
     outline = matcher.as_saved(node) if target is None else matcher.as_target(target, node, path)
-    return _conclude(matcher, outline, strays.problems(), where)
+    return _conclude(matcher, outline, strays.problems() + _flat_advice(matcher, node), where)
+
+
+def _flat_advice(matcher: _Matcher, node: Node) -> list[str]:
+    """For a nested target that was laid over its own export."""
+    names = (tree.dotted(path) for path in matcher.kept if len(path) > 1)
+    if matcher.problems and isinstance(node, dict) and any(name in node for name in names):
+        return ["the checkpoint is flat, with dots in its names; nest it with ckptfs.materialize"]
+    return []
 
 
 def match_in_memory(root: PyTree, target: PyTree, leniency: Leniency, where: object) -> Match:
@@ -310,7 +318,7 @@ class _Matcher:
                 loaded = _Loaded(lambda values: values[()])
             elif jax and jax.key_impl and not isinstance(target, Lazy):
                 shape = shape[:-1]
-            if jax and is_jax_ref(target) and not self._allows.as_numpy:
+            if jax and describes_ref(target) and not self._allows.as_numpy:
                 loaded = _AS_A_REF
         if shape != wanted_shape:
             return self._differs(path, f"stored with shape {shape}, wanted with {wanted_shape}")

@@ -5,6 +5,8 @@ changed, and is then loaded from the checkpoint that it came from, would get val
 stand for. Against any other checkpoint it is a description like any other.
 """
 
+import os
+
 from ckptfs._chunks.stored import StoredTree
 from ckptfs._formats.base import Source
 from ckptfs._model.tree import Path, describe
@@ -52,7 +54,14 @@ class Strays:
 
 
 def _identity(source: Source, tree: StoredTree) -> object:
-    return source.folder.location, tree.folder.location, source.status.marker
+    """The same by any route to a checkpoint, such as a link or a cache, as far as can be told."""
+    folder, marker = source.folder, source.status.marker
+    item = None if tree.folder.location == folder.location else tree.folder.name
+    if source.status.pointer or source.time is not None:  # Either belongs to one save alone.
+        return item, marker, source.time
+    if path := tree.folder.path_on_disk:
+        return os.path.realpath(path), marker
+    return folder.location, item, marker
 
 
 def _is_alike(path: Path, other: Path) -> bool:

@@ -58,5 +58,10 @@ def accept_as_argument(
         shape, dtype, is_weak = describe(value)
         return core.ShapedArray(shape, jax.dtypes.canonicalize_dtype(dtype), is_weak)
 
+    def is_committed(value: Any) -> bool:
+        """`jit` follows a `sharding` attribute. One device must not tie the computation down."""
+        return value.sharding is not None and value.sharding.num_devices > 1
+
+    kind._committed = property(is_committed)  # type: ignore[attr-defined]
     core.pytype_aval_mappings[kind] = abstract
     dtypes.register_canonicalize_value_handler(kind, convert)

@@ -96,5 +96,14 @@ def member_for(kind: type[enum.Enum], stored: object) -> enum.Enum | None:
         return kind.__members__.get(stored) if isinstance(stored, str) else None
 
 
+def describes_ref(target: object) -> bool:
+    """Whether a target's leaf is a JAX `Ref`, or the abstract value of one."""
+    if (jax := sys.modules.get("jax")) is None:
+        return False
+    if type(target) is jax.ShapeDtypeStruct:
+        return bool(getattr(target, "is_ref", False))
+    return type(target) in (jax.Ref, jax.ref.AbstractRef)
+
+
 def is_jax_ref(value: object) -> bool:
     return "jax" in sys.modules and type(value) is sys.modules["jax"].Ref
