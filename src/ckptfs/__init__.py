@@ -41,10 +41,12 @@ from ckptfs.errors import (
 
 # These need numpy or jax, which a backend's author should not pay for, so they load on first use.
 _LAZY = {
+    "AsTree": "_model.items",
     "Best": "_manager.retention",
     "Checkpoint": "_api.open",
     "CheckpointManager": "_manager.manager",
     "Files": "_model.items",
+    "Items": "_model.items",
     "PerProcess": "_model.items",
     "StepInfo": "_manager.retention",
     "PendingSave": "_writing.background",
@@ -76,7 +78,7 @@ if TYPE_CHECKING:
     from ckptfs._api.verify import verify
     from ckptfs._manager.manager import CheckpointManager
     from ckptfs._manager.retention import Best, StepInfo
-    from ckptfs._model.items import Files, PerProcess
+    from ckptfs._model.items import AsTree, Files, Items, PerProcess
     from ckptfs._model.report import Problem, Report
     from ckptfs._writing.background import PendingSave
 else:
@@ -97,13 +99,14 @@ _moved.keep_old_pickles_loading()
 __version__ = "0.1.0"
 
 __all__ = [
-    "AlreadyExistsError", "BackendError", "Best", "Buffer", "Capabilities", "Checkpoint",
+    "AlreadyExistsError", "AsTree", "BackendError", "Best", "Buffer", "Capabilities", "Checkpoint",
     "CheckpointError", "CheckpointManager", "CkptfsError", "CorruptCheckpointError", "Entry",
     "Event", "Files", "IncompleteCheckpointError", "InvalidArgumentError", "InvalidKeyError",
-    "InvalidUrlError", "Layer", "Location", "LockedError", "NotACheckpointError", "NotFoundError",
-    "OutOfRangeError", "Parts", "PendingSave", "PerProcess", "PermissionDeniedError", "Problem",
-    "ProcessError", "Report", "StepInfo", "Storage", "StorageError", "StoredArray",
-    "SupersededError", "TransientError", "TreeMismatchError", "UnsupportedError",
-    "UnsupportedLeafError", "Url", "cleanup", "copy", "delete", "export", "load", "locate",
-    "materialize", "open", "register_backend", "retry", "save", "save_async", "verify",
+    "InvalidUrlError", "Items", "Layer", "Location", "LockedError", "NotACheckpointError",
+    "NotFoundError", "OutOfRangeError", "Parts", "PendingSave", "PerProcess",
+    "PermissionDeniedError", "Problem", "ProcessError", "Report", "StepInfo", "Storage",
+    "StorageError", "StoredArray", "SupersededError", "TransientError", "TreeMismatchError",
+    "UnsupportedError", "UnsupportedLeafError", "Url", "cleanup", "copy", "delete", "export",
+    "load", "locate", "materialize", "open", "register_backend", "retry", "save", "save_async",
+    "verify",
 ]  # fmt: skip

@@ -174,3 +174,15 @@ def test_record_saved_duration():
     utils.record_saved_duration(130.0)
     jax.monitoring.unregister_event_duration_listener(listen)
     assert events[1:] == [("/jax/checkpoint/write/duration_since_last_checkpoint_secs", 30.0)]
+
+
+def test_from_flat_dict_in_place_takes_out_what_it_uses():
+    flat = {"a/b": 1, "c": 2}
+    assert utils.from_flat_dict(flat, {"c": 0}, "/", inplace=True) == {"c": 2}
+    assert utils.from_flat_dict(flat, sep="/", inplace=True) == {"a": {"b": 1}}
+    assert flat == {}
+
+
+def test_a_step_name_has_no_empty_prefix():
+    with pytest.raises(ValueError, match="not the name of a step"):
+        utils.step_from_checkpoint_name("_191")

@@ -17,7 +17,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, TypeAlias, cast
 
-from ckptfs._commit import later_metrics
+from ckptfs._commit import later_metrics, names
 from ckptfs._commit.status import Status, inspect
 from ckptfs._model.documents import JsonValue, expect, expect_shallow
 from ckptfs._model.items import count_processes, item_of, process_file
@@ -120,6 +120,14 @@ class Source(abc.ABC):
         found = sorted(self.file_names(item))
         contents = self.folder.map(functools.partial(self.read_file, item), found)
         return dict(zip(found, contents, strict=True))
+
+    def folder_files(self, item: str) -> dict[str, bytes]:
+        """All that was saved in the folder of an item, as whatever wrote it left it."""
+        folder = self.folder / item
+        found = [n for n in folder.entries() if n != names.MARKER and not names.is_litter(n)]
+        contents = folder.map(folder.read_if_present, found)
+        self.refuse_changed()
+        return {name: data for name, data in zip(found, contents, strict=True) if data is not None}
 
     def state_of(self, item: str, process: int) -> Node:
         """What one process's file holds: JSON, or else the bytes that `get_state` gave."""

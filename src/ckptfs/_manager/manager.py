@@ -18,14 +18,9 @@ from ckptfs._commit.delete import check_deletable, delete
 from ckptfs._commit.steps import StandardNameFormat
 from ckptfs._formats.base import Kind, Selection
 from ckptfs._formats.detect import find
+from ckptfs._manager import run_metadata
 from ckptfs._manager.following import Follower
-from ckptfs._manager.items import (
-    check_item_name,
-    check_resumable,
-    plain_metrics,
-    read_state,
-    sort_items,
-)
+from ckptfs._manager.items import check_resumable, plain_metrics, read_state, step_content
 from ckptfs._manager.preemption import Seat, Urge, board
 from ckptfs._manager.resuming import LatestStep, earlier_work
 from ckptfs._manager.retention import Best, Retention, StepInfo
@@ -45,6 +40,7 @@ from ckptfs._storage import events
 from ckptfs._storage.folder import Folder
 from ckptfs._storage.location import Location, Where, locate, release
 from ckptfs._writing.background import PendingSave, start, wait_for_saves
+from ckptfs._writing.items import check_item_name
 from ckptfs._writing.plan import check_options, own_metadata, plan_save
 from ckptfs.errors import InvalidArgumentError, NotFoundError
 
@@ -142,6 +138,7 @@ class CheckpointManager:
         self._seat: Seat | None = None
         self._foreseen: _Turn | None = None
         self._pending: PendingSave | None = None
+        self._last_started = 0
 
     def should_save(self, step: int) -> bool:
         """Tells whether `save` would save this step. The `save` that follows agrees with it."""
@@ -163,7 +160,8 @@ class CheckpointManager:
 
         `force` ignores the schedule, and `overwrite` replaces the step if it exists. `items` are
         further named values: JSON, a pytree, an object with `get_state` and `set_state`, a
-        `PerProcess` or `Files`. Raises the failure of the previous save.
+        `PerProcess` or `Files`. For a step with no state, `tree` may be `Items`. Raises the
+        failure of the previous save.
         """
         since = time.monotonic()
         turn, self._foreseen = self._turn(_step_number(step)), None
@@ -293,10 +291,28 @@ class CheckpointManager:
         self._leave_seat()
         self._delete("rewind", number, lambda: [s[:2] for s in self._run.steps() if s[0] > number])
 
-    def steps(self) -> list[int]:
-        """The committed steps, oldest first. One still being saved is not among them."""
+    def steps(self, *, in_flight: bool = False) -> list[int]:
+        """The committed steps, oldest first; with `in_flight`, also the one being saved."""
+        saving = self.saving if in_flight else None  # Asked first, since it may commit meanwhile.
         with self._observed():
-            return sorted({found.number for found in self._run.steps()})
+            numbers = {found.number for found in self._run.steps()}
+        return sorted(numbers if saving is None else numbers | {saving})
+
+    @property
+    def saving(self) -> int | None:
+        """The step whose save is still running in this process, or None."""
+        pending = self._pending
+        return self._last_started if pending and not pending.done() else None
+
+    def metadata(self) -> dict[str, Any] | None:
+        """The metadata of the run as a whole, or None."""
+        with self._observed():
+            return run_metadata.read(self._run.root)
+
+    def set_metadata(self, metadata: dict[str, Any]) -> None:
+        """Stores JSON about the run as a whole, in place of any that is there."""
+        with self._together("set_metadata") as group:
+            group.decide(lambda _: run_metadata.write(self._run.root, metadata))
 
     def latest_step(self) -> int | None:
         with self._observed():
@@ -366,7 +382,7 @@ class CheckpointManager:
             self.wait()
             folder = self._run.usual_folder(step)
             metadata = own_metadata(request.metadata, folder)
-            content = sort_items(
+            content = step_content(
                 self._state_name, request.tree, request.items, request.metrics, metadata
             )
             content = replace(content, writer=keeper.tenure.note)
@@ -379,6 +395,7 @@ class CheckpointManager:
             if self._seat:
                 board.get().note_save(self._seat, step)
             # Ctrl-C may come at any moment, so the save is known before it runs.
+            self._last_started = step
             self._pending = PendingSave(plan.folder.location, job, contextlib.ExitStack())
         with self._observed():
             start(self._pending, request.since)

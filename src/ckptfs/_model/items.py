@@ -18,9 +18,53 @@ class PerProcess:
 
     run.save(step, state, items={"rng": ckptfs.PerProcess(key)})
     key = run.load(item="rng")
+
+    The `Files` of all processes become one item of files.
     """
 
     value: Any
+
+
+@dataclass(frozen=True)
+class AsTree:
+    """An item that is stored as a pytree, even if JSON could hold it."""
+
+    value: Any
+
+
+class Items(Mapping[str, Any]):
+    """Named items in the place of a tree, for a checkpoint or a step that has no one state.
+
+        ckptfs.save(where, ckptfs.Items({"actor": actor, "critic": critic, "config": config}))
+        actor = ckptfs.load(where, item="actor")
+
+    JSON under the name `metrics` is the checkpoint's metrics. `handlers` gives, for any of the
+    items, the dotted name of the class with which Orbax is to restore it.
+    """
+
+    def __init__(
+        self, items: Mapping[str, Any], *, handlers: Mapping[str, str] | None = None
+    ) -> None:
+        if not (isinstance(items, Mapping) and items):
+            raise InvalidArgumentError("Items needs a dict with at least one item")
+        self._items, self.handlers = dict(items), dict(handlers or {})
+        for item, name in self.handlers.items():
+            if item not in items or not isinstance(name, str):
+                raise InvalidArgumentError(
+                    f"handlers maps items to the names of classes, not {item!r} to {name!r}"
+                )
+
+    def __getitem__(self, name: str) -> Any:
+        return self._items[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._items)
+
+    def __len__(self) -> int:
+        return len(self._items)
+
+    def __repr__(self) -> str:
+        return f"Items({list(self._items)})"
 
 
 class Files(Mapping[str, bytes]):

@@ -36,6 +36,8 @@ def load_selection(
     found: Selection, target: PyTree, options: LoadOptions, tally: Tally, alone: bool = False
 ) -> PyTree:
     """`alone` makes this process the only one, for items that have a value for each."""
+    if target is items.Files:
+        return _folder_files(found, options)
     source, where, values = found.source, found.source.folder / (found.named or ""), []
     for stored in _trees(found, options, alone):
         node, path = stored.root, tuple[Hashable, ...]()
@@ -48,6 +50,14 @@ def load_selection(
         return values
     is_files = source.kinds.get(options.item or found.named) is Kind.FILES
     return items.Files(values[0]) if is_files and options.subtree is None else values[0]
+
+
+def _folder_files(found: Selection, options: LoadOptions) -> items.Files:
+    if options.subtree is not None or options.process is not None:
+        raise InvalidArgumentError("the target Files gives a whole item: no subtree= or process=")
+    if (item := found.choose(options.item)) is None:
+        raise InvalidArgumentError(f"{found.source.folder} is a single tree, with no item of files")
+    return items.Files(found.source.folder_files(item))
 
 
 def _trees(found: Selection, options: LoadOptions, alone: bool) -> Iterator[StoredTree]:

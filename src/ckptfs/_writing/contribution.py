@@ -10,6 +10,7 @@ import numpy as np
 
 from ckptfs._chunks.writer import CHUNK_ROW, Written
 from ckptfs._commit.record import Draft
+from ckptfs._formats.native.content import OwnState
 from ckptfs._storage.keys import join
 
 
@@ -21,7 +22,7 @@ class Contribution:
     """Its share of the trees that all save together."""
     drafts: Mapping[str, Draft] = field(default_factory=dict)
     """The trees that are its own."""
-    states: Mapping[str, bytes] = field(default_factory=dict)
+    states: Mapping[str, OwnState] = field(default_factory=dict)
 
     @functools.cached_property
     def sizes(self) -> dict[str, int]:

@@ -18,6 +18,7 @@ from ckptfs._progress import Progress, check_progress
 from ckptfs._runtime.group import Group
 from ckptfs._storage.folder import Folder
 from ckptfs._storage.keys import join
+from ckptfs._writing.items import unpack_items
 from ckptfs._writing.scan import Compression, Encoding, scan
 from ckptfs._writing.share import Share, deal
 from ckptfs.errors import InvalidArgumentError, UnsupportedError
@@ -90,6 +91,7 @@ def plan_save(folder: Folder, content: Content, options: SaveOptions, group: Gro
             f"{folder} is not shared between processes, so {group.size} cannot save to it "
             "together. Use shared storage, or pass alone=True on one process"
         )
+    content = unpack_items(content)
     sizes = chunk_size_limits(folder.capabilities, options.memory_budget)
     encoding = Encoding(options.compression, *sizes, options.memory_budget)
     process = group.index if group.size > 1 else None

@@ -33,7 +33,7 @@ def get_save_directory(
 
 def step_from_checkpoint_name(name: str) -> int:
     """The step in a folder's name, whatever its prefix, temporary or not."""
-    if (step := step_of(name)) is None:
+    if (step := step_of(name)) is None or (name[0] == "_" and name[1:].isdigit()):
         raise InvalidArgumentError(f"{name!r} is not the name of a step")
     return step
 
@@ -50,7 +50,8 @@ def checkpoint_steps(
     """The numbers of the committed steps, ascending. With the flag, only process 0 lists them."""
 
     def list_steps() -> list[int]:
-        return [step_from_checkpoint_name(p.name) for p in checkpoint_steps_paths(checkpoint_dir)]
+        with located(checkpoint_dir) as location:
+            return [step.number for step in all_steps(Folder(location)) if step.is_committed]
 
     return list(on_primary(list_steps, 0 if single_host_load_and_broadcast else None, None))
 

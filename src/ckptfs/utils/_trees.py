@@ -40,10 +40,18 @@ def to_flat_dict(tree: PyTree, sep: str | None = None, keep_empty_nodes: bool = 
     return {_flat_key(path, sep): leaf for path, leaf in pairs}
 
 
-def from_flat_dict(flat_dict: Any, target: PyTree = None, sep: str | None = None) -> PyTree:
-    """Undoes `to_flat_dict`: into the structure of `target`, or else into nested dicts."""
+def from_flat_dict(
+    flat_dict: Any, target: PyTree = None, sep: str | None = None, *, inplace: bool = False
+) -> PyTree:
+    """Undoes `to_flat_dict`: into the structure of `target`, or else into nested dicts.
+
+    `inplace` takes the entries that it uses out of `flat_dict`.
+    """
+    if inplace and not isinstance(flat_dict, dict):
+        raise InvalidArgumentError("inplace=True needs flat_dict to be a dict")
     if target is not None:
-        return jax.tree.map_with_path(lambda path, _: flat_dict[_flat_key(path, sep)], target)
+        take = flat_dict.pop if inplace else flat_dict.__getitem__
+        return jax.tree.map_with_path(lambda path, _: take(_flat_key(path, sep)), target)
     top: dict[Any, Any] = {}
     for flat_key, leaf in flat_dict.items():
         if not isinstance(flat_key, tuple if sep is None else str):
@@ -56,6 +64,8 @@ def from_flat_dict(flat_dict: Any, target: PyTree = None, sep: str | None = None
         if not isinstance(node, dict) or last in node:
             raise InvalidArgumentError(f"{flat_key!r} is both a leaf and a subtree")
         node[last] = leaf
+    if inplace:
+        flat_dict.clear()
     return top.get(None, {})
 
 

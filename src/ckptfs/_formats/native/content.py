@@ -1,8 +1,10 @@
 """The two things that a save may hold, and how the drafts of their trees make one checkpoint."""
 
 import abc
+import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import TypeAlias
 
 from ckptfs._commit.record import Draft
 from ckptfs._formats.base import METRICS_ITEM
@@ -10,6 +12,11 @@ from ckptfs._formats.native.views import checkpoint_views
 from ckptfs._model.documents import JsonValue, to_json
 from ckptfs._model.items import process_file
 from ckptfs._model.tree import PyTree
+
+_log = logging.getLogger("ckptfs")
+
+OwnState: TypeAlias = bytes | Mapping[str, bytes]
+"""One process's part of an item: the one file that is named after it, or files by their names."""
 
 
 @dataclass(frozen=True)
@@ -20,12 +27,12 @@ class Content(abc.ABC):
     metadata: JsonValue
     json_items: Mapping[str, JsonValue] = field(default_factory=dict)
     files: Mapping[str, Mapping[str, bytes]] = field(default_factory=dict)
-    own_states: Mapping[str, bytes] = field(default_factory=dict)
-    """This process's file of each item that has one for every process."""
+    own_states: Mapping[str, OwnState] = field(default_factory=dict)
+    """This process's part of each item that has one for every process."""
     own_trees: Mapping[str, PyTree] = field(default_factory=dict)
 
     @abc.abstractmethod
-    def draft(self, trees: Mapping[str, Draft], states: Sequence[Mapping[str, bytes]]) -> Draft:
+    def draft(self, trees: Mapping[str, Draft], states: Sequence[Mapping[str, OwnState]]) -> Draft:
         """Completes the drafts of its trees to a checkpoint's, with each process's `own_states`."""
 
 
@@ -34,10 +41,10 @@ class SingleTree(Content):
     def of(cls, tree: PyTree, metadata: JsonValue) -> "SingleTree":
         return cls({"": tree}, metadata)
 
-    def draft(self, trees: Mapping[str, Draft], states: Sequence[Mapping[str, bytes]]) -> Draft:
+    def draft(self, trees: Mapping[str, Draft], states: Sequence[Mapping[str, OwnState]]) -> Draft:
         (draft,) = trees.values()
         draft.info["metadata"] = self.metadata
-        draft.views.update(checkpoint_views(draft, {}, {}, {}))
+        draft.views.update(checkpoint_views(draft, {}, {}, {}, {}))
         return draft
 
 
@@ -47,22 +54,39 @@ class Step(Content):
     """The files of all processes, for a copy."""
     writer: JsonValue = None
     """By which one manager knows another's steps."""
+    handlers: Mapping[str, str] = field(default_factory=dict)
+    """Those that Orbax is told of in place of the usual ones."""
 
-    def draft(self, trees: Mapping[str, Draft], states: Sequence[Mapping[str, bytes]]) -> Draft:
-        values, by_process = self.json_items, dict(self.copied_states)
+    def draft(self, trees: Mapping[str, Draft], states: Sequence[Mapping[str, OwnState]]) -> Draft:
+        values, files, by_process = self.json_items, dict(self.files), dict(self.copied_states)
+        one_each = {process_file(index, len(states)) for index in range(len(states))}
         for name in self.own_states:
-            by_process[name] = {process_file(i, len(states)): s[name] for i, s in enumerate(states)}
+            merged = _merged(name, [each[name] for each in states])
+            (by_process if merged.keys() == one_each else files)[name] = merged
         info: dict[str, object] = {
             "json_items": list(values),
             "metrics": values.get(METRICS_ITEM),
             "metadata": self.metadata,
         }
         extras = {
-            "file_items": [*self.files],
+            "file_items": [*files],
             "process_items": [*by_process],
             "writer": self.writer,
         }
         info.update((name, extra) for name, extra in extras.items() if extra)
         draft = Draft(info=info, body=to_json(values), items=dict(trees))
-        draft.views.update(checkpoint_views(draft, values, self.files, by_process))
+        draft.views.update(checkpoint_views(draft, values, files, by_process, self.handlers))
         return draft
+
+
+def _merged(item: str, states: Sequence[OwnState]) -> dict[str, bytes]:
+    merged: dict[str, bytes] = {}
+    for index, state in enumerate(states):
+        own = {process_file(index, len(states)): state} if isinstance(state, bytes) else state
+        if lost := [name for name, data in own.items() if merged.setdefault(name, data) != data]:
+            _log.warning(
+                "process %d has other contents than an earlier one for %s of the item %r. The "
+                "earlier one's are saved; give each process's files names of their own",
+                *(index, ", ".join(lost), item),
+            )
+    return merged

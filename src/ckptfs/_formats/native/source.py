@@ -23,6 +23,7 @@ from ckptfs.errors import (
     CkptfsError,
     CorruptCheckpointError,
     IncompleteCheckpointError,
+    InvalidArgumentError,
     NotFoundError,
 )
 
@@ -112,6 +113,11 @@ class _Source(base.Source):
         """From the record's own copy, which the commit covers."""
         with self.unchanged():
             return self._record.read_view(f"{item}/{name}")
+
+    def folder_files(self, item: str) -> dict[str, bytes]:
+        if self.kinds[item] is Kind.TREE:
+            raise InvalidArgumentError(f"{self.folder / item} is a pytree, not files")
+        return self.read_files(item)
 
     def refuse_changed(self, damage: CorruptCheckpointError | None = None) -> None:
         super().refuse_changed(damage)

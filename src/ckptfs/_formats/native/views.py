@@ -93,6 +93,7 @@ def checkpoint_views(
     json_items: Mapping[str, JsonValue],
     files: Mapping[str, Mapping[str, bytes]],
     by_process: Mapping[str, Mapping[str, bytes]],
+    named_handlers: Mapping[str, str],
 ) -> dict[str, bytes]:
     """The files at the top of a checkpoint, and those of its items that are not trees."""
     views = {}
@@ -104,6 +105,7 @@ def checkpoint_views(
         views[f"{name}/{names.MARKER}"] = names.ITEM_MARKER_TEXT
     handlers = dict.fromkeys(draft.items, _TREE_HANDLER) | dict.fromkeys(json_items, _JSON_HANDLER)
     handlers |= dict.fromkeys(by_process, _GRAIN_HANDLER) | dict.fromkeys(files, _FILES_HANDLER)
+    handlers |= {item: name for item, name in named_handlers.items() if item in handlers}
     metadata, now = draft.info.get("metadata"), time.time_ns()
     views[names.CHECKPOINT_METADATA] = to_json(
         {

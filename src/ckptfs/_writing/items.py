@@ -1,0 +1,118 @@
+"""Sorting what a checkpoint of several items holds into their kinds."""
+
+import copy
+import json
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from ckptfs._commit import names
+from ckptfs._formats.base import METRICS_ITEM
+from ckptfs._formats.native.content import Content, OwnState, Step
+from ckptfs._formats.native.tree_json import is_unicode
+from ckptfs._model.documents import JsonValue, to_json
+from ckptfs._model.items import AsTree, Files, Items, PerProcess
+from ckptfs._model.limits import MAX_DEPTH
+from ckptfs._storage.keys import ancestors, is_key
+from ckptfs.errors import InvalidArgumentError
+
+_RESERVED_FILES = {name.lower() for name in (*names.ORBAX_FILES, names.MARKER, names.LOCK)}
+_RESERVED_ITEMS = _RESERVED_FILES | {METRICS_ITEM, "d"}
+
+
+def check_item_name(name: object) -> None:
+    if (
+        not (isinstance(name, str) and re.fullmatch(r"\w[\w-]{0,99}", name))
+        or name.lower() in _RESERVED_ITEMS
+    ):
+        raise InvalidArgumentError(
+            f"{name!r} cannot name an item: use letters, digits, '_' and '-', and none of "
+            f"{sorted(_RESERVED_ITEMS)}"
+        )
+
+
+def unpack_items(content: Content) -> Content:
+    """`Items` in the place of a checkpoint's only tree make it a step."""
+    if isinstance(items := content.trees.get(""), Items):
+        return sort_items(list(items.items()), items.handlers, content.metadata)
+    return content
+
+
+def sort_items(
+    items: Sequence[tuple[str, Any]], handlers: Mapping[str, str], metadata: JsonValue
+) -> Step:
+    """An item is JSON if JSON keeps it exactly. An iterator's state is taken here and now."""
+    for name, item in items:
+        if name != METRICS_ITEM or not is_json(item, 0):
+            check_item_name(name)
+    if len({name.lower() for name, _ in items}) < len(items):
+        raise InvalidArgumentError(
+            f"items need names of their own, apart from the state's: {[name for name, _ in items]}"
+        )
+    trees, values, files, own_trees = {}, {}, {}, {}
+    states: dict[str, OwnState] = {}
+    # Processes may list their items in any order. The state comes first.
+    for name, item in sorted(items, key=lambda pair: (not isinstance(pair[1], AsTree), pair[0])):
+        if isinstance(item, AsTree):
+            trees[name] = item.value
+        elif isinstance(item, Files):
+            files[name] = _checked_files(name, item)
+        elif isinstance(item, PerProcess) or has_state(item):
+            value = item.value if isinstance(item, PerProcess) else item.get_state()
+            if isinstance(value, Files):
+                states[name] = _checked_files(name, value)
+            elif (stored := _as_file(item, value)) is None:
+                own_trees[name] = value
+            else:
+                states[name] = stored
+        elif is_json(item, 0):
+            values[name] = copy.deepcopy(item)
+        else:
+            trees[name] = item
+    return Step(trees, metadata, values, files, states, own_trees, handlers=dict(handlers))
+
+
+def as_dict(label: str, given: object) -> dict[str, Any]:
+    if not isinstance(given, Mapping | None):
+        raise InvalidArgumentError(f"{label} must be a dict, not {type(given).__name__}")
+    return dict(given or {})
+
+
+def has_state(item: object) -> bool:
+    return all(callable(getattr(type(item), name, None)) for name in ("get_state", "set_state"))
+
+
+def _as_file(item: object, state: object) -> bytes | None:
+    """A process's state as Grain would store it, or None if it needs to be a pytree."""
+    if isinstance(state, bytes) and not isinstance(item, PerProcess):
+        return state
+    # Grain's iterators expect what JSON makes of their state, with lists for tuples.
+    if any(cls.__module__.partition(".")[0] == "grain" for cls in type(item).__mro__):
+        return json.dumps(state, default=lambda value: value.tolist()).encode()
+    return to_json(state) if is_json(state, 0) else None
+
+
+def _checked_files(item: str, files: Files) -> dict[str, bytes]:
+    folders = {folder for name in files for folder in ancestors(name)}
+    for name in files:
+        parts = name.lower().split("/")
+        if not (is_key(name) and is_unicode(name)) or name in folders:
+            problem = "is not a relative path that a file can have"
+        elif _RESERVED_FILES.intersection(parts) - {names.AGGREGATE} or "ckptfs-" in name:
+            problem = "has a name that ckptfs or Orbax uses itself"
+        else:
+            continue
+        raise InvalidArgumentError(f"the file {name!r} of the item {item!r} {problem}")
+    return dict(files)
+
+
+def is_json(value: object, depth: int) -> bool:
+    if type(value) is dict and all(type(key) is str and is_unicode(key) for key in value):
+        value = list(value.values())
+    if type(value) is list:
+        return depth < MAX_DEPTH and all(is_json(child, depth + 1) for child in value)
+    if type(value) is int:
+        return value.bit_length() < 4096
+    return (
+        value is None or type(value) in (bool, float) or (type(value) is str and is_unicode(value))
+    )
