@@ -7,6 +7,7 @@ import numpy as np
 import treescope
 from treescope import layout_algorithms, ndarray_adapters, rendering_parts
 
+from ckptfs._commit.names import looks_like_step
 from ckptfs._inspect import edges, text
 from ckptfs._inspect.edges import Edges
 from ckptfs._inspect.saved_sharding import saved_sharding
@@ -88,9 +89,11 @@ def render_checkpoint(
     if treescope.active_autovisualizer.get() is not None:
         current_page().fetch(arrays)
     size = text.totals(len(arrays), sum(a.size for a in arrays), sum(a.nbytes for a in arrays))
+    # Only a step can be given metrics after its save, and finding those takes a request.
+    is_step = checkpoint.items or looks_like_step(checkpoint.location.name)
     optional = {
         "metadata": checkpoint.source.metadata,
-        "metrics": checkpoint.source.metrics,
+        "metrics": checkpoint.source.metrics if is_step else checkpoint.source.saved_metrics,
         "unreadable_items": checkpoint.unreadable_items or None,
     }
     attributes: dict[str, object] = {
