@@ -18,6 +18,7 @@ PINNED = pathlib.Path(__file__).with_name("public_api.txt")
 MODULES = ["ckptfs", "ckptfs_conformance"]
 MODULES += [f"ckptfs.{name}" for name in ("arrays", "interop", "kit", "lazy", "sharding")]
 MODULES += ["ckptfs.testing", "ckptfs.utils"]
+MODULES += ["ckptfs.orbax"]
 BACKENDS = {"local": "Local", "memory": "Memory", "gcs": "Gcs", "s3": "S3", "fsspec": "Fsspec"}
 BACKENDS |= {"azure": "Azure"}
 LAYERS = ["cache", "encrypt", "throttle"]
@@ -64,6 +65,13 @@ def public_api():
     for module in map(importlib.import_module, MODULES):
         for name in module.__all__:
             lines.update(describe(f"{module.__name__}.{name}", getattr(module, name)))
+    face = importlib.import_module("ckptfs.orbax")
+    for title in face.__all__:
+        if inspect.ismodule(module := getattr(face, title)):
+            for name in module.__all__:
+                value, full = getattr(module, name), f"ckptfs.orbax.{title}.{name}"
+                is_known = name in face.__all__ or title in ("arrays", "utils", "tree")
+                lines.update([full] if is_known else describe(full, value))
     for name, prefix in BACKENDS.items():
         cls = getattr(importlib.import_module(f"ckptfs_backends.{name}"), f"{prefix}Storage")
         lines.add(f"{cls.__module__}.{cls.__name__}{signature(cls)}")

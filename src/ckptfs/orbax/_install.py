@@ -1,0 +1,77 @@
+"""Standing in for `orbax.checkpoint` in a whole process.
+
+Two libraries handle a checkpoint's path before Orbax sees it, and know nothing of ckptfs's URLs:
+`epath.Path` refuses them, and `flax.io` takes them for local folders that do not exist, so that
+Flax would start from nothing. Each is adapted when it is imported, and only for URLs.
+"""
+
+import importlib
+import importlib.machinery
+import importlib.metadata
+import importlib.util
+import sys
+import types
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from ckptfs import UnsupportedError
+from ckptfs.orbax import _flax_io
+from ckptfs.orbax._lacking import explain
+from ckptfs.orbax._paths import RemotePath
+
+_ORBAX, _OURS = "orbax.checkpoint", "ckptfs.orbax"
+_EPATH_SCHEMES = {"gs", "s3", "az", "hf"}
+
+
+def _adapt_epath(epath: Any) -> None:
+    schemes = importlib.metadata.entry_points(group="ckptfs.backends").names - _EPATH_SCHEMES
+    epath.register_path_cls([f"{scheme}://" for scheme in schemes])(RemotePath)
+
+
+_ADAPTERS: dict[str, Callable[[Any], None]] = {
+    "etils.epath": _adapt_epath,
+    "flax.io": _flax_io.adapt,
+}
+
+
+class _AdaptingLoader(importlib.machinery.SourceFileLoader):
+    def exec_module(self, module: types.ModuleType) -> None:
+        super().exec_module(module)
+        _ADAPTERS[module.__name__](module)
+
+
+class _Finder:
+    def find_spec(
+        self, name: str, path: Sequence[str] | None, target: object = None
+    ) -> importlib.machinery.ModuleSpec | None:
+        if name.startswith(f"{_ORBAX}."):  # All that we have are in `sys.modules`.
+            raise ModuleNotFoundError(explain(name), name=name)
+        spec = importlib.machinery.PathFinder.find_spec(name, path) if name in _ADAPTERS else None
+        if spec and spec.origin:
+            spec.loader = _AdaptingLoader(name, spec.origin)
+        return spec
+
+
+def install() -> None:
+    """Makes `import orbax.checkpoint` give `ckptfs.orbax`. Call it before Orbax is imported."""
+    ours = sys.modules[_OURS]
+    if sys.modules.get(_ORBAX) is ours:
+        return
+    if sys.modules.get(_ORBAX):
+        raise UnsupportedError(
+            "Orbax is already imported, and what imported it would go on using it. Call "
+            "ckptfs.orbax.install() first, or run the program with `python -m ckptfs.orbax`"
+        )
+    try:
+        parent = importlib.import_module("orbax")
+    except ImportError:
+        spec = importlib.machinery.ModuleSpec("orbax", None, is_package=True)
+        parent = sys.modules["orbax"] = importlib.util.module_from_spec(spec)
+    vars(parent)["checkpoint"] = sys.modules[_ORBAX] = ours
+    for name in ours.__all__:
+        if isinstance(module := getattr(ours, name), types.ModuleType):
+            sys.modules[f"{_ORBAX}.{name}"] = module
+    sys.meta_path.insert(0, _Finder())
+    for name, adapt in _ADAPTERS.items():
+        if name in sys.modules:
+            adapt(sys.modules[name])

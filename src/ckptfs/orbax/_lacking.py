@@ -1,0 +1,26 @@
+"""The errors for what Orbax has and this module has not. Nothing of that is ever ignored."""
+
+from collections.abc import Callable
+from typing import NoReturn
+
+from ckptfs import UnsupportedError
+
+
+def explain(what: str) -> str:
+    return f"ckptfs.orbax does not offer {what}; docs/orbax.md lists what it has"
+
+
+def refuse(owner: str, **options: object) -> None:
+    """Raises for the first of the options that is set."""
+    for name, value in options.items():
+        if value is not None and value is not False:
+            raise UnsupportedError(explain(f"the option {name} of {owner}"))
+
+
+def lacking(module: str) -> Callable[[str], NoReturn]:
+    """A module's `__getattr__`."""
+
+    def missing(name: str) -> NoReturn:
+        raise AttributeError(explain(f"{module.replace('ckptfs.orbax', 'ocp')}.{name}"))
+
+    return missing

@@ -1,0 +1,213 @@
+"""When to save a step, and which steps to keep: pure functions of the steps so far."""
+
+import datetime
+import math
+from collections.abc import Callable, Container, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+from ckptfs import InvalidArgumentError
+from ckptfs.orbax.multihost import agreed
+from ckptfs.orbax.options import MultiprocessingOptions
+
+
+class PolicyCheckpointInfo(Protocol):
+    @property
+    def step(self) -> int: ...
+
+    @property
+    def time(self) -> datetime.datetime: ...
+
+    @property
+    def metrics(self) -> Any: ...
+
+
+Info = PolicyCheckpointInfo
+Infos = Sequence[Info]
+
+
+@dataclass
+class CheckpointInfo:
+    step: int
+    time: datetime.datetime
+    metrics: Any = None
+
+
+@dataclass(kw_only=True)
+class DecisionContext:
+    is_saving_in_progress: bool
+    reached_preemption: bool
+    in_progress_step: int | None = None
+    multiprocessing_options: MultiprocessingOptions = field(default_factory=MultiprocessingOptions)
+
+
+class SaveDecisionPolicy(Protocol):
+    """It must decide alike on all processes."""
+
+    def should_save(self, step: Info, previous_steps: Infos, *, context: DecisionContext) -> bool:
+        """Whether to save a step that is above all the previous ones."""
+
+
+@dataclass
+class FixedIntervalPolicy:
+    interval: int
+
+    def should_save(self, step: Info, previous_steps: Infos, *, context: DecisionContext) -> bool:
+        return step.step % self.interval == 0
+
+
+@dataclass
+class SpecificStepsPolicy:
+    steps: Container[int]
+
+    def should_save(self, step: Info, previous_steps: Infos, *, context: DecisionContext) -> bool:
+        return step.step in self.steps
+
+
+@dataclass(kw_only=True)
+class ContinuousCheckpointingPolicy:
+    """Saves whenever no save is running, and the interval has passed."""
+
+    minimum_interval_secs: float | None = None
+
+    def should_save(self, step: Info, previous_steps: Infos, *, context: DecisionContext) -> bool:
+        is_due = not context.is_saving_in_progress
+        if is_due and previous_steps and self.minimum_interval_secs:
+            waited = step.time - previous_steps[-1].time
+            is_due = waited.total_seconds() >= self.minimum_interval_secs
+        return agreed(is_due, context.multiprocessing_options)
+
+
+class PreemptionCheckpointingPolicy:
+    def should_save(self, step: Info, previous_steps: Infos, *, context: DecisionContext) -> bool:
+        return context.reached_preemption
+
+
+class InitialSavePolicy:
+    def should_save(self, step: Info, previous_steps: Infos, *, context: DecisionContext) -> bool:
+        return not previous_steps
+
+
+@dataclass
+class AnySavePolicy:
+    policies: Sequence[SaveDecisionPolicy]
+
+    def should_save(self, step: Info, previous_steps: Infos, *, context: DecisionContext) -> bool:
+        return any(p.should_save(step, previous_steps, context=context) for p in self.policies)
+
+
+class PreservationContext:
+    """Orbax's has no fields either."""
+
+
+class PreservationPolicy(Protocol):
+    def should_preserve(self, checkpoints: Infos, *, context: Any) -> Sequence[bool]:
+        """A verdict on each step, oldest first. The latest stays whatever it says."""
+
+
+class PreserveAll:
+    def should_preserve(self, checkpoints: Infos, *, context: Any) -> Sequence[bool]:
+        return [True] * len(checkpoints)
+
+
+@dataclass
+class LatestN:
+    n: int | None = None
+
+    def should_preserve(self, checkpoints: Infos, *, context: Any) -> Sequence[bool]:
+        return _verdicts(checkpoints, _last(checkpoints, self.n))
+
+
+@dataclass
+class LatestDuration:
+    duration: datetime.timedelta
+
+    def should_preserve(self, checkpoints: Infos, *, context: Any) -> Sequence[bool]:
+        since = datetime.datetime.now(datetime.UTC) - self.duration
+        first = min((info.step for info in checkpoints if info.time >= since), default=math.inf)
+        return [info.step >= first for info in checkpoints]
+
+
+@dataclass
+class EveryNSeconds:
+    interval_secs: float
+
+    def should_preserve(self, checkpoints: Infos, *, context: Any) -> Sequence[bool]:
+        kept = _spaced(checkpoints, lambda info: info.time.timestamp(), self.interval_secs)
+        return _verdicts(checkpoints, kept)
+
+
+@dataclass
+class EveryNSteps:
+    interval_steps: int
+    exact_interval: bool = True
+    max_to_keep: int | None = None
+
+    def should_preserve(self, checkpoints: Infos, *, context: Any) -> Sequence[bool]:
+        if self.interval_steps == 0:
+            raise InvalidArgumentError("interval_steps must not be 0")
+        if self.exact_interval:
+            kept = [info for info in checkpoints if info.step % self.interval_steps == 0]
+        else:
+            kept = _spaced(checkpoints, lambda info: info.step, self.interval_steps)
+        return _verdicts(checkpoints, _last(kept, self.max_to_keep))
+
+
+@dataclass
+class CustomSteps:
+    steps: Container[int]
+
+    def should_preserve(self, checkpoints: Infos, *, context: Any) -> Sequence[bool]:
+        return [info.step in self.steps for info in checkpoints]
+
+
+@dataclass(kw_only=True)
+class BestN:
+    get_metric_fn: Callable[[Any], float]
+    reverse: bool = False
+    n: int | None = None
+    keep_checkpoints_without_metrics: bool = True
+
+    def should_preserve(self, checkpoints: Infos, *, context: Any) -> Sequence[bool]:
+        if self.n is None or len(checkpoints) <= self.n:
+            return [True] * len(checkpoints)
+        kept = _last(worst_first(checkpoints, self.get_metric_fn, self.reverse), self.n)
+        if self.n and self.keep_checkpoints_without_metrics:
+            kept = [*kept, *(info for info in checkpoints if info.metrics is None)]
+        return _verdicts(checkpoints, kept)
+
+
+@dataclass
+class AnyPreservationPolicy:
+    policies: Sequence[PreservationPolicy]
+
+    def should_preserve(self, checkpoints: Infos, *, context: Any) -> Sequence[bool]:
+        verdicts = [each.should_preserve(checkpoints, context=context) for each in self.policies]
+        return [any(each[index] for each in verdicts) for index in range(len(checkpoints))]
+
+
+def worst_first(infos: Infos, score: Callable[[Any], float], lowest_is_best: bool) -> Infos:
+    """The steps that have metrics. NaN is worst, and a tie goes to the newer step."""
+
+    def rank(info: Info) -> tuple[bool, float]:
+        value = float(score(info.metrics))
+        return (False, 0) if math.isnan(value) else (True, -value if lowest_is_best else value)
+
+    return sorted((info for info in infos if info.metrics is not None), key=rank)
+
+
+def _last(infos: Infos, count: int | None) -> Infos:
+    return infos if count is None else infos[max(0, len(infos) - count) :]
+
+
+def _spaced(infos: Infos, position: Callable[[Info], float], gap: float) -> list[Info]:
+    kept: list[Info] = []
+    for info in infos:
+        if not kept or position(info) - position(kept[-1]) >= gap:
+            kept.append(info)
+    return kept
+
+
+def _verdicts(infos: Infos, kept: Infos) -> list[bool]:
+    steps = {info.step for info in kept}
+    return [info.step in steps for info in infos]

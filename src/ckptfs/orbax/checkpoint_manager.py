@@ -1,0 +1,331 @@
+"""Orbax's manager on top of ckptfs's, which does all the saving, locking and deleting."""
+
+import datetime
+import json
+import operator
+from collections.abc import Mapping, Sequence
+from typing import Any, Self
+
+import ckptfs
+from ckptfs import InvalidArgumentError, Items, Location, utils
+from ckptfs.orbax import _manager_options, _paths, multihost
+from ckptfs.orbax._composite import CompositeCheckpointHandler, step_metadata
+from ckptfs.orbax._items import Stored, outline
+from ckptfs.orbax._lacking import lacking, refuse
+from ckptfs.orbax._ledger import Ledger
+from ckptfs.orbax._manager_options import CheckpointManagerOptions
+from ckptfs.orbax._policies import CheckpointInfo, DecisionContext, worst_first
+from ckptfs.orbax._registry import (
+    CheckpointArgs,
+    Composite,
+    DefaultCheckpointHandlerRegistry,
+    make_args,
+)
+from ckptfs.orbax.checkpointers import AsyncCheckpointer, Checkpointer
+from ckptfs.orbax.metadata import RootMetadata
+from ckptfs.orbax.options import AsyncOptions, FileOptions, MultiprocessingOptions
+
+__all__ = [
+    "DEFAULT_ITEM_NAME", "METRIC_ITEM_NAME", "AsyncOptions", "CheckpointManager",
+    "CheckpointManagerOptions", "FileOptions", "MultiprocessingOptions", "StepAlreadyExistsError",
+]  # fmt: skip
+__getattr__ = lacking(__name__)
+
+DEFAULT_ITEM_NAME = "default"
+METRIC_ITEM_NAME = "metrics"
+
+
+class StepAlreadyExistsError(InvalidArgumentError):
+    pass
+
+
+class CheckpointManager:
+    """It has one unnamed item or several named ones; its arguments or its first call decide."""
+
+    def __init__(
+        self,
+        directory: Any,
+        checkpointers: Any = None,
+        options: CheckpointManagerOptions | None = None,
+        metadata: Mapping[str, Any] | None = None,
+        item_names: Sequence[str] | None = None,
+        item_handlers: Any = None,
+        logger: None = None,
+        handler_registry: DefaultCheckpointHandlerRegistry | None = None,
+    ) -> None:
+        refuse("CheckpointManager", logger=logger)
+        self._options = options = options or CheckpointManagerOptions()
+        _manager_options.check(options)
+        self._is_unnamed, self._handler = _handlers(
+            checkpointers, item_names, item_handlers, handler_registry
+        )
+        self._is_async = options.enable_async_checkpointing
+        if checkpointers is not None:
+            given = [checkpointers] if self._is_unnamed else checkpointers.values()
+            self._is_async = any(isinstance(each, AsyncCheckpointer) for each in given)
+        self._schedule = _manager_options.save_policy(options)
+        self._ledger = Ledger(_manager_options.keep_policy(options))
+        self._callback_errors: list[Exception] = []
+        self._alone = multihost.is_alone(options.multiprocessing_options)
+        self._run = self._open(directory)
+        if options.create and not self._run.root.storage.capabilities.read_only:
+            self._run.root.mkdir(parents=True, exist_ok=True)
+        if options.cleanup_tmp_directories:
+            utils.cleanup_tmp_directories(self._run.root, None if self._alone else 0)
+        self._ledger.read(self._run)
+        self._unsaved_metadata = dict(metadata or {}) if options.read_only else {}
+        may_write = options.save_root_metadata and not options.read_only
+        if metadata is not None and may_write and self._run.metadata() is None:
+            self._run.set_metadata(_as_json(dict(metadata)))
+
+    @property
+    def directory(self) -> Any:
+        return _paths.as_path(self._run.root)
+
+    def all_steps(self, read: bool = False) -> list[int]:
+        """The steps that this manager knows of, with the one being saved. `reload` looks again."""
+        if read:
+            self.reload()
+        return [info.step for info in self._ledger.infos]
+
+    def latest_step(self) -> int | None:
+        return infos[-1].step if (infos := self._ledger.infos) else None
+
+    def best_step(self) -> int | None:
+        if (score := self._options.best_fn) is None:
+            return self.latest_step()
+        ranked = worst_first(self._ledger.infos, score, self._options.best_mode == "min")
+        return ranked[-1].step if ranked else None
+
+    def reload(self) -> None:
+        self._ledger.read(self._run)
+
+    def reached_preemption(self, step: int) -> bool:
+        return multihost.reached_preemption(step)
+
+    def should_save(self, step: int) -> bool:
+        step, latest, options = operator.index(step), self.latest_step(), self._options
+        if options.read_only or (latest is not None and step <= latest):
+            return False
+        saving = self._run.saving
+        is_checked = options.enable_should_save_is_saving_in_progress_check
+        context = DecisionContext(
+            is_saving_in_progress=is_checked and saving is not None,
+            in_progress_step=saving,
+            reached_preemption=self.reached_preemption(step),
+            multiprocessing_options=options.multiprocessing_options,
+        )
+        info = CheckpointInfo(step, datetime.datetime.now(datetime.UTC))
+        return bool(self._schedule.should_save(info, self._ledger.infos, context=context))
+
+    def save(
+        self,
+        step: int,
+        items: Any = None,
+        save_kwargs: Any = None,
+        metrics: Any = None,
+        force: bool = False,
+        args: Any = None,
+        custom_metadata: Any = None,
+    ) -> bool:
+        """Saves a step if it is due or forced, and tells whether it did."""
+        if items is None and args is None:
+            raise InvalidArgumentError("Must provide `args` for `save`")
+        if self._is_unnamed is None:
+            self._is_unnamed = not isinstance(args, Composite)
+        step, options = operator.index(step), self._options
+        self._check_args(items, args)
+        if not (force or self.should_save(step)):
+            return False
+        if options.read_only:
+            raise InvalidArgumentError(f"cannot save step {step}: the manager is read_only")
+        self.wait_until_finished()
+        if step in self.all_steps():
+            raise StepAlreadyExistsError(f"Checkpoint for step {step} already exists")
+        content = self._handler.pack(self._composite(True, items, save_kwargs, args))
+        if metrics is not None and options.best_fn and not options.prevent_write_metrics:
+            named = {**content, METRIC_ITEM_NAME: _as_json(metrics)}
+            content = Items(named, handlers=content.handlers)
+        # The list comes first, since a quick save consults it before `save` has returned.
+        self._ledger.add(CheckpointInfo(step, datetime.datetime.now(datetime.UTC), metrics))
+        try:
+            self._run.save(step, content, force=True, metadata=custom_metadata)
+        except BaseException:
+            self._ledger.settle(is_saved=self._run.saving == step)
+            raise
+        if not self._is_async:
+            self.wait_until_finished()
+        return True
+
+    def restore(
+        self,
+        step: int | None,
+        items: Any = None,
+        restore_kwargs: Any = None,
+        directory: Any = None,
+        args: Any = None,
+    ) -> Any:
+        """Restores a step, or with None the latest; with `directory`, from another run."""
+        run = self._run if directory is None else self._open(directory)
+        if step is None:
+            step = self.latest_step() if directory is None else run.latest_step()
+        if step is None:
+            raise ckptfs.NotFoundError(f"No steps found in {run.root}")
+        location = self._find(run, step)
+        self._check_args(items, args)
+        wanted = self._composite(False, items, restore_kwargs, args)
+        return self._unwrap(self._handler.unpack(Stored(location), wanted))
+
+    def metadata(self, step: int | None = None) -> Any:
+        """The `StepMetadata` of a step, or with none the `RootMetadata` of the run."""
+        if step is None:
+            stored = self._run.metadata()
+            return RootMetadata(self._unsaved_metadata if stored is None else stored)
+        location = self._find(self._run, step)
+        return step_metadata(location, self._unwrap(self._handler.describe(Stored(location))))
+
+    def item_metadata(self, step: int) -> Any:
+        return self.metadata(operator.index(step)).item_metadata
+
+    def metrics(self, step: int) -> Any:
+        self._wait_for(step)
+        try:
+            return self._run.metrics(step)
+        except ckptfs.NotFoundError:
+            return None
+
+    def delete(self, step: int) -> None:
+        if self._options.read_only:
+            raise InvalidArgumentError(f"cannot delete step {step}: the manager is read_only")
+        self.wait_until_finished()
+        if step not in self.all_steps():
+            raise ckptfs.NotFoundError(f"cannot delete step {step}: {self._run.root} has none")
+        self._run.delete(step)
+        self._ledger.remove(step)
+
+    def wait_until_finished(self) -> None:
+        """Waits for the save under way, and raises its failure, once."""
+        try:
+            self._run.wait()
+        except Exception:
+            self._ledger.settle(is_saved=False)
+            raise
+        if self._callback_errors:
+            raise self._callback_errors.pop()
+
+    def is_saving_in_progress(self) -> bool:
+        return self._run.saving is not None
+
+    def check_for_errors(self) -> None:
+        if not self.is_saving_in_progress():
+            self.wait_until_finished()
+
+    def close(self) -> None:
+        try:
+            self.wait_until_finished()
+        finally:
+            self._run.close()
+            self._handler.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _open(self, directory: Any) -> ckptfs.CheckpointManager:
+        options = self._options
+        names = options.step_name_format or options
+        return ckptfs.CheckpointManager(
+            _paths.where(directory),
+            step_prefix=names.step_prefix,
+            step_digits=names.step_format_fixed_length,
+            keep=self._ledger.keep,
+            on_preemption=None,  # Orbax's callers ask `reached_preemption`, and exit themselves.
+            on_event=self._call_back,
+            alone=self._alone,
+            timeout=(options.async_options or AsyncOptions()).timeout_secs,
+        )
+
+    def _call_back(self, event: ckptfs.Event) -> None:
+        callback = (self._options.async_options or AsyncOptions()).post_finalization_callback
+        if callback and event.kind == "saved" and (self._alone or multihost.process_index() == 0):
+            try:
+                callback()
+            except Exception as error:
+                self._callback_errors.append(error)
+
+    def _wait_for(self, step: int) -> None:
+        if step == self._run.saving:
+            self.wait_until_finished()
+
+    def _find(self, run: ckptfs.CheckpointManager, step: int) -> Location:
+        self._wait_for(step)
+        location = run.location(step)
+        if self._is_unnamed is None:
+            self._is_unnamed = DEFAULT_ITEM_NAME in outline(location).items
+        return location
+
+    def _check_args(self, items: Any, args: Any) -> None:
+        if isinstance(items, CheckpointArgs):
+            raise InvalidArgumentError("CheckpointArgs go under the keyword args=, not in items")
+        if args is not None and not isinstance(args, CheckpointArgs):
+            raise InvalidArgumentError(f"Expected args of type CheckpointArgs; found {type(args)}")
+        if args is not None and isinstance(args, Composite) == self._is_unnamed:
+            raise InvalidArgumentError(
+                "Cannot provide `args` of type `Composite` to a manager of one unnamed item"
+                if self._is_unnamed
+                else "Must provide `args` of type `Composite` to a manager of named items"
+            )
+
+    def _composite(self, for_save: bool, items: Any, keywords: Any, args: Any) -> Composite:
+        """The arguments of each item, from either style of call."""
+        if args is not None:
+            return Composite(default=args) if self._is_unnamed else Composite(**args)
+        if self._is_unnamed:
+            if items is None and not keywords:
+                return Composite(default=None)
+            items, keywords = {DEFAULT_ITEM_NAME: items}, {DEFAULT_ITEM_NAME: keywords}
+        items, keywords, made = items or {}, keywords or {}, {}
+        for name in items if for_save else {*items, *keywords}:
+            handler, extra = self._handler.handler_of(name), keywords.get(name) or {}
+            made[name] = make_args(handler, for_save, items.get(name), **extra)
+        return Composite(**made)
+
+    def _unwrap(self, results: Composite) -> Any:
+        if self._is_unnamed and DEFAULT_ITEM_NAME not in results:
+            raise InvalidArgumentError(f"the step has no unnamed item, but {list(results)}")
+        return results[DEFAULT_ITEM_NAME] if self._is_unnamed else results
+
+
+def _handlers(
+    checkpointers: Any, names: Sequence[str] | None, handlers: Any, registry: Any
+) -> tuple[bool | None, CompositeCheckpointHandler]:
+    """Whether there is one unnamed item, if that is known yet, and the handler of a step."""
+    ways = [checkpointers is not None, bool(names or handlers), registry is not None]
+    is_single = not isinstance(handlers, Mapping | None)
+    if sum(ways) > 1 or (names and is_single):
+        raise InvalidArgumentError(
+            "checkpointers, handler_registry, and item_names with a dict of item_handlers are "
+            "mutually exclusive"
+        )
+    if isinstance(checkpointers, Checkpointer):
+        handlers, is_single = checkpointers.handler, True
+    elif checkpointers is not None:
+        given = checkpointers.values() if isinstance(checkpointers, Mapping) else [None]
+        if not all(isinstance(each, Checkpointer) for each in given):
+            raise InvalidArgumentError("checkpointers must be a Checkpointer, or a dict of them")
+        handlers = {name: each.handler for name, each in checkpointers.items()}
+    by_name = {DEFAULT_ITEM_NAME: handlers} if is_single else handlers or {}
+    is_open = names is None and handlers is None
+    handler = CompositeCheckpointHandler(handler_registry=registry, **by_name)
+    return None if is_open else is_single, handler
+
+
+def _as_json(value: Any) -> Any:
+    def convert(other: Any) -> Any:
+        if not hasattr(other, "tolist"):
+            raise TypeError(f"Object of type {type(other).__name__} is not JSON serializable")
+        return other.tolist()
+
+    return json.loads(json.dumps(value, default=convert))

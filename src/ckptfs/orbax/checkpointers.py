@@ -1,0 +1,187 @@
+"""Saving and restoring one checkpoint."""
+
+from typing import Any, Self
+
+import ckptfs
+from ckptfs import AsTree, Items, Location, utils
+from ckptfs.orbax import _items, _paths
+from ckptfs.orbax._composite import step_metadata
+from ckptfs.orbax._handlers import (
+    ArrayCheckpointHandler,
+    PyTreeCheckpointHandler,
+    StandardCheckpointHandler,
+)
+from ckptfs.orbax._items import Stored
+from ckptfs.orbax._lacking import lacking, refuse
+from ckptfs.orbax._registry import make_args, typestr_of
+from ckptfs.orbax.future import CommitFuture
+from ckptfs.orbax.metadata import StepMetadata, TreeMetadata
+from ckptfs.orbax.multihost import is_alone, process_index
+from ckptfs.orbax.options import AsyncOptions, FileOptions, MultiprocessingOptions
+
+__all__ = ["AsyncCheckpointer", "Checkpointer", "PyTreeCheckpointer", "StandardCheckpointer"]
+__getattr__ = lacking(__name__)
+
+_ONLY_ITEM = "_only"
+"""Holds what a handler saves that is no tree, since ckptfs keeps JSON and files only as items."""
+_TREE_HANDLERS = PyTreeCheckpointHandler | StandardCheckpointHandler | ArrayCheckpointHandler
+
+
+class Checkpointer:
+    def __init__(
+        self,
+        handler: Any,
+        *,
+        multiprocessing_options: MultiprocessingOptions | None = None,
+        file_options: FileOptions | None = None,
+        **others: Any,
+    ) -> None:
+        refuse(type(self).__name__, **others)
+        self._handler = handler  # Flax reads it by this name.
+        self._processes = multiprocessing_options
+
+    @property
+    def handler(self) -> Any:
+        return self._handler
+
+    def save(
+        self,
+        directory: Any,
+        *args: Any,
+        force: bool = False,
+        custom_metadata: Any = None,
+        **kwargs: Any,
+    ) -> None:
+        """`force` replaces a checkpoint, and at every moment the old or the new one loads."""
+        location, alone = _paths.locate(directory), is_alone(self._processes)
+        if not force and location.exists() and not utils.is_tmp_checkpoint(location):
+            raise ckptfs.InvalidArgumentError(
+                f"Destination {location} already exists; force=True replaces it"
+            )
+        item = _items.pack(self._handler, make_args(self._handler, True, *args, **kwargs))
+        if isinstance(item, AsTree):
+            item = item.value
+        elif not isinstance(item, Items):
+            item = Items({_ONLY_ITEM: item}, handlers={_ONLY_ITEM: typestr_of(self._handler)})
+        self._write(location, item, overwrite=force, metadata=custom_metadata, alone=alone)
+
+    def restore(self, directory: Any, *args: Any, **kwargs: Any) -> Any:
+        given = make_args(self._handler, False, *args, **kwargs)
+        return _items.unpack(self._handler, self._find(directory), given)
+
+    def metadata(self, directory: Any) -> StepMetadata:
+        stored = self._find(directory)
+        described = _items.describe(self._handler, stored)
+        if isinstance(described, TreeMetadata):
+            described.custom_metadata = _items.outline(stored.checkpoint).metadata
+        return step_metadata(stored.checkpoint, described)
+
+    def close(self) -> None:
+        if hasattr(self._handler, "close"):
+            self._handler.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _write(self, location: Location, tree: Any, **options: Any) -> None:
+        ckptfs.save(location, tree, **options)
+
+    def _find(self, directory: Any) -> Stored:
+        location = _paths.locate(directory)
+        if isinstance(self._handler, _TREE_HANDLERS):
+            return Stored(location)  # ckptfs has the last word on whether it is whole.
+        if not location.exists():
+            raise ckptfs.NotFoundError(f"Checkpoint at {location} not found")
+        if (location / _ONLY_ITEM).exists():
+            return Stored(location, _ONLY_ITEM)
+        if not utils.is_checkpoint_finalized(location):
+            raise ckptfs.IncompleteCheckpointError(f"{location} is not a finished checkpoint")
+        return Stored(location)
+
+
+class AsyncCheckpointer(Checkpointer):
+    """Its `save` returns once the values may change. The next call raises a failure."""
+
+    def __init__(
+        self,
+        handler: Any,
+        timeout_secs: int | None = None,
+        *,
+        async_options: AsyncOptions | None = None,
+        **options: Any,
+    ) -> None:
+        super().__init__(handler, **options)
+        async_options = async_options or AsyncOptions()
+        self._timeout = timeout_secs or async_options.timeout_secs
+        self._callback = async_options.post_finalization_callback
+        self._pending: ckptfs.PendingSave | None = None
+        self._called_back: CommitFuture | None = None
+
+    def save(self, directory: Any, *args: Any, **kwargs: Any) -> None:
+        self.wait_until_finished()
+        super().save(directory, *args, **kwargs)
+
+    def wait_until_finished(self) -> None:
+        if waited := self._called_back or self._pending:
+            try:
+                waited.result()
+            finally:
+                if self._pending and self._pending.done():
+                    self._pending = self._called_back = None
+
+    def check_for_errors(self) -> None:
+        if self._pending and self._pending.done():
+            self.wait_until_finished()
+
+    def close(self) -> None:
+        self.wait_until_finished()
+        super().close()
+
+    def _write(self, location: Location, tree: Any, **options: Any) -> None:
+        pending = ckptfs.save_async(location, tree, timeout=self._timeout, **options)
+        self._pending = pending
+        if (callback := self._callback) and (options["alone"] or process_index() == 0):
+
+            async def call_back() -> None:
+                pending.result()
+                callback()
+
+            self._called_back = CommitFuture(call_back())
+
+    def _find(self, directory: Any) -> Stored:
+        self.wait_until_finished()
+        return super()._find(directory)
+
+
+class PyTreeCheckpointer(Checkpointer):
+    def __init__(self, primary_host: int | None = 0, **handler_options: Any) -> None:
+        processes = MultiprocessingOptions(primary_host)
+        super().__init__(
+            PyTreeCheckpointHandler(**handler_options), multiprocessing_options=processes
+        )
+
+
+class StandardCheckpointer(AsyncCheckpointer):
+    def __init__(
+        self,
+        *,
+        async_options: AsyncOptions | None = None,
+        multiprocessing_options: MultiprocessingOptions | None = None,
+        file_options: FileOptions | None = None,
+        **handler_options: Any,
+    ) -> None:
+        super().__init__(
+            StandardCheckpointHandler(**handler_options),
+            async_options=async_options,
+            multiprocessing_options=multiprocessing_options,
+        )
+
+    def save(self, directory: Any, state: Any, **options: Any) -> None:  # type: ignore[override]
+        """The options are `save_args`, `force` and `custom_metadata`."""
+        super().save(directory, state, **options)
+
+    def restore(self, directory: Any, target: Any = None, *, strict: bool = True) -> Any:
+        return super().restore(directory, target, strict=strict)

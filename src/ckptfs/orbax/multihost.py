@@ -1,0 +1,50 @@
+"""The other processes."""
+
+import jax
+import numpy as np
+from jax.experimental import multihost_utils
+
+from ckptfs import UnsupportedError
+from ckptfs.orbax._lacking import explain, lacking
+from ckptfs.orbax.options import MultiprocessingOptions
+
+__all__ = ["is_primary_host", "process_count", "process_index", "reached_preemption"]
+__getattr__ = lacking(__name__)
+
+_PREEMPTION = "jax_enable_preemption_service"
+
+
+def process_index() -> int:
+    return int(jax.process_index())
+
+
+def process_count() -> int:
+    return int(jax.process_count())
+
+
+def is_primary_host(primary_host: int | None) -> bool:
+    return primary_host is None or primary_host == process_index()
+
+
+def reached_preemption(step: int) -> bool:
+    """Whether JAX's processes have agreed to stop at this step."""
+    is_watched = jax.distributed.is_initialized() and jax.config.values[_PREEMPTION]
+    return bool(is_watched and multihost_utils.reached_preemption_sync_point(step))
+
+
+def is_alone(options: MultiprocessingOptions | None) -> bool:
+    """Whether this process saves by itself. The only other way is all of them, led by the first."""
+    options, everyone = options or MultiprocessingOptions(), set(range(process_count()))
+    active = everyone if options.active_processes is None else set(options.active_processes)
+    if active == {process_index()} and is_primary_host(options.primary_host):
+        return True
+    if active == everyone and options.primary_host == 0:
+        return False
+    raise UnsupportedError(explain(f"{options}, but only all processes or a single one"))
+
+
+def agreed(decision: bool, options: MultiprocessingOptions) -> bool:
+    """The first process's decision."""
+    if is_alone(options):
+        return decision
+    return bool(multihost_utils.broadcast_one_to_all(np.int32(decision)))

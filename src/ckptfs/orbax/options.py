@@ -1,0 +1,36 @@
+"""The options that checkpointers and managers share."""
+
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+
+from ckptfs.orbax._lacking import lacking, refuse
+
+__all__ = ["AsyncOptions", "FileOptions", "MultiprocessingOptions"]
+__getattr__ = lacking(__name__)
+
+
+@dataclass
+class AsyncOptions:
+    timeout_secs: int = 1200
+    barrier_sync_fn: None = None
+    post_finalization_callback: Callable[[], object] | None = None
+    create_directories_asynchronously: bool = True
+
+    def __post_init__(self) -> None:
+        refuse("AsyncOptions", barrier_sync_fn=self.barrier_sync_fn)
+
+
+@dataclass
+class MultiprocessingOptions:
+    primary_host: int | None = 0
+    active_processes: Collection[int] | None = None
+    barrier_sync_key_prefix: str | None = None
+
+
+@dataclass(frozen=True)
+class FileOptions:
+    path_permission_mode: None = None
+    skip_sync_file_validations: bool = False
+
+    def __post_init__(self) -> None:
+        refuse("FileOptions", path_permission_mode=self.path_permission_mode)

@@ -1,0 +1,9 @@
+"""Paths."""
+
+import ckptfs.orbax.step as step
+from ckptfs.orbax._lacking import lacking
+
+__all__ = [
+    "step",
+]  # fmt: skip
+__getattr__ = lacking(__name__)

@@ -1,0 +1,39 @@
+"""How single leaves are saved and restored. There are no handlers of leaf types."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+
+from ckptfs.orbax._lacking import lacking
+
+__all__ = ["PLACEHOLDER", "ArrayRestoreArgs", "RestoreArgs", "SaveArgs"]
+__getattr__ = lacking(__name__)
+
+PLACEHOLDER = ...
+"""In a target, a leaf that is not to be read."""
+
+
+@dataclass
+class SaveArgs:
+    aggregate: bool = False
+    dtype: Any = None
+    chunk_byte_size: int | None = None
+    shard_axes: tuple[int, ...] = ()
+
+
+@dataclass
+class RestoreArgs:
+    restore_type: Any = None
+    dtype: Any = None
+
+
+@dataclass
+class ArrayRestoreArgs(RestoreArgs):
+    restore_type: Any = jax.Array
+    mesh: Any = None
+    mesh_axes: Any = None
+    sharding: Any = None
+    global_shape: tuple[int, ...] | None = None
+    shape: tuple[int, ...] | None = None
+    strict: bool = True

@@ -1,0 +1,229 @@
+"""`ckptfs.orbax` by itself: backends, paths, custom handlers, guarantees and refusals."""
+
+import asyncio
+import dataclasses
+import math
+import os
+import pathlib
+import pickle
+import uuid
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import orbax.checkpoint as real
+import pytest
+
+import ckptfs
+import ckptfs.orbax as ocp
+from ckptfs.testing import StorageWrapper
+from tests.support.backends import FiveMethods, Gated, files, put
+
+STATE = {"w": jnp.arange(4.0), "pair": (1, 2.0)}
+
+
+def text_handler(library):
+    """A handler as projects write them, with its arguments."""
+
+    class Handler(library.AsyncCheckpointHandler):
+        def save(self, directory, args):
+            (directory / "deep").mkdir()
+            (directory / "deep" / "note.txt").write_text(args.text)
+
+        async def async_save(self, directory, args):
+            saving = asyncio.to_thread(self.save, directory, args)
+            return [library.future.CommitFutureAwaitingContractedSignals(saving)]
+
+        def restore(self, directory, args):
+            return (directory / "deep" / "note.txt").read_text()
+
+    @library.args.register_with_handler(Handler, for_save=True, for_restore=True)
+    @dataclasses.dataclass
+    class Text(library.args.CheckpointArgs):
+        text: str = ""
+
+    return Text
+
+
+Text, RealText = text_handler(ocp), text_handler(real)
+
+
+def manager_of(root, **options):
+    return ocp.CheckpointManager(root, options=ocp.CheckpointManagerOptions(**options))
+
+
+def save(manager, step, **keywords):
+    return manager.save(step, args=ocp.args.StandardSave(STATE), **keywords)
+
+
+def test_a_run_with_a_custom_handler_on_every_storage(root):
+    options = ocp.CheckpointManagerOptions(max_to_keep=2, cleanup_tmp_directories=True)
+    with ocp.CheckpointManager(root, options=options, metadata={"v": 1}) as manager:
+        assert manager.directory.exists()
+        for step in range(3):
+            items = {"state": ocp.args.StandardSave(STATE), "note": Text(f"at {step}")}
+            manager.save(step, args=ocp.args.Composite(**items))
+    manager = ocp.CheckpointManager(manager.directory)
+    assert manager.all_steps() == [1, 2] and ckptfs.verify(root / "2").ok
+    restored = manager.restore(None)
+    assert restored.note == "at 2" and restored["state"]["pair"] == [1, 2.0]
+    assert (manager.directory / "1" / "note/deep/note.txt").read_text() == "at 1"
+    assert manager.metadata()["v"] == manager.metadata().custom_metadata["v"] == 1
+    assert manager.item_metadata(2).state["w"].shape == (4,)
+    assert manager.restore(None, directory=root).note == "at 2"
+    manager.directory.rmtree()
+    assert not root.exists()
+
+
+def test_custom_items_move_between_the_libraries(tmp_path):
+    for step, (library, text) in enumerate([(real, RealText), (ocp, Text), (real, RealText)]):
+        with library.CheckpointManager(tmp_path) as manager:
+            if step:
+                assert manager.restore(step - 1).note == f"at {step - 1}"
+            manager.save(step, args=library.args.Composite(note=text(f"at {step}")))
+
+
+def test_a_checkpointer_with_a_handler_of_files(root, tmp_path):
+    checkpointer = ocp.Checkpointer(ocp.JsonCheckpointHandler())
+    for value in (1, 2):
+        checkpointer.save(root / "ours", {"a": value}, force=True)
+    assert checkpointer.restore(root / "ours") == {"a": 2}
+    real.Checkpointer(real.JsonCheckpointHandler()).save(tmp_path / "theirs", {"a": 3})
+    assert checkpointer.restore(tmp_path / "theirs") == {"a": 3}
+
+
+def test_a_handler_may_wrap_a_built_in_one(root):
+    class Doubling(ocp.PyTreeCheckpointHandler):
+        def save(self, directory, item):
+            super().save(directory, jax.tree.map(lambda x: 2 * x, item))
+
+        def restore(self, directory, item):
+            return {"wrapped": super().restore(directory, item)}
+
+    with ocp.CheckpointManager(root, {"a": ocp.Checkpointer(Doubling())}) as manager:
+        manager.save(0, {"a": {"n": 2}})
+        assert manager.restore(0, {"a": None}).a == {"wrapped": {"n": 4}}
+    assert ckptfs.load(root / "0") == {"n": 4}
+
+
+@pytest.mark.parametrize(
+    "wrap", [str, pathlib.Path, os.path.abspath, ckptfs.locate, ocp.RemotePath]
+)
+def test_a_url_survives_being_treated_as_a_path(wrap, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    url = f"memory://{uuid.uuid4().hex}/a"
+    ocp.PyTreeCheckpointer().save(wrap(url), {"n": 1})
+    assert ckptfs.load(url) == {"n": 1} and not os.listdir(tmp_path)
+    assert ocp.utils.is_checkpoint_finalized(wrap(url))
+    path = ocp.utils.get_save_directory(3, wrap(url))
+    assert os.fspath(pickle.loads(pickle.dumps(path))) == f"{url}/3"
+
+
+def test_the_latest_step_stays_and_nan_is_never_best(tmp_path):
+    with manager_of(tmp_path, best_fn=lambda m: m["gain"], max_to_keep=1) as manager:
+        for step, gain in enumerate([jnp.float32(5), math.nan, 1.0]):
+            save(manager, step, metrics={"gain": gain})
+        assert manager.all_steps() == [0, 2] and manager.best_step() == 0
+    assert ocp.utils.checkpoint_steps(tmp_path) == [0, 2]
+    with pytest.raises(ValueError, match="already at step 2"):
+        save(manager, 1, force=True)
+    assert manager.all_steps() == [0, 2]
+
+
+def test_the_save_in_flight_counts_but_deletes_nothing_yet():
+    storage, finished = Gated(FiveMethods(), only="run/1"), []
+    callback = ocp.AsyncOptions(post_finalization_callback=lambda: finished.append(1))
+    with manager_of(storage / "run", max_to_keep=1, async_options=callback) as manager:
+        save(manager, 0)
+        save(manager, 1)
+        during = manager.all_steps(read=True), manager.is_saving_in_progress(), len(finished)
+        stored = ocp.utils.checkpoint_steps(storage / "run")
+        storage.gate.set()
+    assert during == ([1], True, 1) and stored == [0] and len(finished) == 2
+    assert ocp.utils.checkpoint_steps(storage / "run") == [1]
+
+
+def test_a_failed_save_displaces_nothing():
+    class Failing(StorageWrapper):
+        def intercept(self, call, proceed):
+            if call.method == "write" and call.key.startswith("run/2"):
+                raise ckptfs.PermissionDeniedError("no")
+            return proceed()
+
+    root = Failing(FiveMethods()) / "run"
+    with manager_of(root, max_to_keep=2) as manager:
+        for step in range(3):
+            save(manager, step)
+        with pytest.raises(PermissionError):
+            manager.wait_until_finished()
+        assert manager.all_steps() == [0, 1]
+        save(manager, 3)
+    assert ocp.utils.checkpoint_steps(root) == manager.all_steps() == [1, 3]
+
+
+def test_damage_is_noticed():
+    root = FiveMethods() / "a"
+    ocp.PyTreeCheckpointer().save(root, {"w": np.full(4096, 7, np.uint8)})
+    for name, data in files(root).items():
+        put(root / name, data.replace(b"\7" * 4096, b"\7" * 4095 + b"\6"))
+    with pytest.raises(ckptfs.CorruptCheckpointError):
+        ocp.PyTreeCheckpointer().restore(root)
+
+
+def test_a_handler_is_never_given_a_changed_file(tmp_path):
+    with ocp.CheckpointManager(tmp_path) as manager:
+        manager.save(0, args=Text("as saved"))
+    (tmp_path / "0/default/deep/note.txt").write_text("changed")
+    assert manager.restore(0) == "as saved"
+
+
+def test_metadata_answers_in_both_styles(tmp_path):
+    called = []
+    options = ocp.AsyncOptions(post_finalization_callback=lambda: called.append(1))
+    checkpointer = ocp.StandardCheckpointer(async_options=options)
+    checkpointer.save(tmp_path / "a", STATE, custom_metadata={"k": 1})
+    found = checkpointer.metadata(tmp_path / "a")
+    assert found["w"] == found.item_metadata.tree["w"] and found.custom_metadata == {"k": 1}
+    assert checkpointer.restore(tmp_path / "a", found.item_metadata)["w"].sum() == 6
+    assert called == [1]
+
+
+def test_the_iterator_yields_the_latest_step_and_holds_it(tmp_path):
+    with manager_of(tmp_path, max_to_keep=2, enable_async_checkpointing=False) as manager:
+        assert save(manager, 0) and save(manager, 1)
+        steps = ocp.checkpoint_utils.checkpoints_iterator(tmp_path, timeout=0)
+        assert next(steps) == 1
+        assert save(manager, 2) and save(manager, 3)
+        assert ocp.utils.checkpoint_steps(tmp_path) == [1, 2, 3]
+        assert list(steps) == [3]
+        save(manager, 4)
+    assert ocp.utils.checkpoint_steps(tmp_path) == [3, 4]
+
+
+def test_a_read_only_manager_changes_nothing(tmp_path):
+    manager = manager_of(tmp_path / "run", read_only=True)
+    assert not save(manager, 0)
+    for call in (lambda: save(manager, 0, force=True), lambda: manager.delete(0)):
+        with pytest.raises(ValueError, match="read_only"):
+            call()
+    assert not os.listdir(tmp_path)
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda: ocp.CheckpointManagerOptions(todelete_subdir="trash"),
+        lambda: ocp.CheckpointManagerOptions(step_name_format=object()),
+        lambda: ocp.options.FileOptions(path_permission_mode=0o700),
+        lambda: ocp.PyTreeCheckpointHandler(type_handler_registry=object()),
+        lambda: ocp.Transform(original_key="a"),
+        lambda: ocp.args.StandardRestore(support_layout=True),
+        lambda: ocp.PyTreeCheckpointer(primary_host=1).save("memory://never/a", STATE),
+        lambda: ocp.v1,
+        lambda: ocp.args.ProtoSave,
+        lambda: ocp.type_handlers.register_type_handler,
+    ],
+)
+def test_what_is_lacking_says_so(call):
+    with pytest.raises((NotImplementedError, AttributeError), match="does not offer"):
+        call()

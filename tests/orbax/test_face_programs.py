@@ -1,0 +1,139 @@
+"""Whole programs under `ckptfs.orbax`. Each has a process, since this one has imported Orbax."""
+
+import subprocess
+import sys
+import textwrap
+
+import grain
+import orbax.checkpoint as real
+import pytest
+
+import ckptfs
+import ckptfs.orbax
+from tests.support.processes import run_python, run_together
+
+FLAX_AND_GRAIN = """
+import os, sys
+import ckptfs, ckptfs.orbax
+from tests.support.backends import FiveMethods
+
+ckptfs.orbax.install()
+import grain, jax.numpy as jnp, optax
+import orbax.checkpoint as ocp
+from etils import epath
+from flax.training import checkpoints, train_state
+
+class Five(FiveMethods):
+    @classmethod
+    def from_url(cls, url):
+        return five / url.path
+
+five = Five()
+ckptfs.register_backend("five", Five)
+assert ocp is ckptfs.orbax and not any("_src" in m for m in sys.modules if m.startswith("orbax"))
+os.chdir(sys.argv[1])
+fresh = train_state.TrainState.create(apply_fn=None, params={"w": jnp.ones(3)}, tx=optax.adam(1))
+
+def data():
+    return iter(grain.MapDataset.range(100).to_iter_dataset(grain.ReadOptions(0, 0)))
+
+for url, wrap in [("memory://m", epath.Path), ("five://f", str), (sys.argv[2], epath.Path)]:
+    folder = f"{url}/flax"
+    assert checkpoints.restore_checkpoint(folder, fresh) is fresh
+    for step in (1, 2, 10):
+        state = fresh.replace(step=step, params={"w": jnp.full(3, float(step))})
+        checkpoints.save_checkpoint(folder, state, step, keep=2)
+    assert checkpoints.available_steps(folder) == [2, 10]
+    ckptfs.utils.create_tmp_directory(f"{folder}/checkpoint_11")
+    restored = checkpoints.restore_checkpoint(folder, fresh)
+    assert restored.step == 10 and restored.params["w"].tolist() == [10] * 3
+    assert checkpoints.restore_checkpoint(folder, None, step=2)["step"] == 2
+
+    with ocp.CheckpointManager(wrap(url + "/run")) as manager:
+        assert [next(batches := data()), next(batches)] == [0, 1]
+        manager.save(0, args=ocp.args.Composite(data=grain.checkpoint.CheckpointSave(batches)))
+    wanted = ocp.args.Composite(data=grain.checkpoint.CheckpointRestore(data()))
+    assert next(ocp.CheckpointManager(manager.directory).restore(0, args=wanted).data) == 2
+    print(url)
+assert not os.listdir()
+ckptfs.copy("memory://m/run/0", "run/0")
+"""
+
+
+def test_flax_and_grain_on_three_backends(tmp_path, gcs_server):
+    # Flax appends to the URL, so it can have no options.
+    bucket, _, _ = gcs_server.url("place").partition("?")
+    ran = run_python(FLAX_AND_GRAIN, tmp_path, bucket, STORAGE_EMULATOR_HOST=gcs_server.endpoint)
+    assert ran.stdout.split() == ["memory://m", "five://f", bucket]
+    data = iter(grain.MapDataset.range(100).to_iter_dataset())
+    wanted = real.args.Composite(data=grain.checkpoint.CheckpointRestore(data))
+    with real.CheckpointManager(tmp_path / "run") as manager:
+        assert next(manager.restore(0, args=wanted).data) == 2
+
+
+def test_an_unchanged_script_runs_without_orbax_or_etils(tmp_path):
+    for name in ("orbax", "etils"):
+        (tmp_path / f"{name}.py").write_text("raise ImportError('not installed')")
+    (tmp_path / "job").mkdir()
+    (tmp_path / "job/beside.py").write_text("VALUE = 4")
+    script = """
+        import sys, beside
+        from orbax import checkpoint as ocp
+        from orbax.checkpoint.args import StandardSave
+        with ocp.CheckpointManager(sys.argv[1]) as manager:
+            manager.save(0, args=StandardSave({"n": beside.VALUE}))
+        assert (manager.directory / "0").exists() and __name__ == "__main__"
+        try:
+            import orbax.checkpoint.experimental.v1
+        except ImportError as error:
+            sys.exit(str(error))
+    """
+    (tmp_path / "job/train.py").write_text(textwrap.dedent(script))
+    command = [sys.executable, "-m", "ckptfs.orbax", "job/train.py", "run"]
+    ran = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=240)
+    assert ran.returncode == 1 and "does not offer orbax.checkpoint.experimental" in ran.stderr
+    assert ckptfs.load(tmp_path / "run/0") == {"n": 4}
+
+
+def test_installing_too_late_is_refused():
+    with pytest.raises(ckptfs.UnsupportedError, match="already imported"):
+        ckptfs.orbax.install()
+
+
+def test_two_processes(tmp_path):
+    script = """
+        import numpy as np
+        import ckptfs.orbax as ocp
+
+        class Own(ocp.CheckpointHandler):
+            def save(self, directory, item):
+                (directory / f"of{me}").write_text(item)
+
+            def restore(self, directory, item):
+                return sorted(path.read_text() for path in directory.glob("of*"))
+
+        sharding = jax.NamedSharding(jax.sharding.Mesh(jax.devices(), "x"), jax.P("x"))
+        state = {"w": jax.make_array_from_callback((8,), sharding, np.arange(8.0).__getitem__)}
+        handlers = {"state": ocp.StandardCheckpointHandler(), "own": Own()}
+
+        def manager(**options):
+            options = ocp.CheckpointManagerOptions(cleanup_tmp_directories=True, **options)
+            return ocp.CheckpointManager(sys.argv[1], None, options, {}, item_handlers=handlers)
+
+        with manager(max_to_keep=1) as first:
+            assert all([first.save(n, {"state": state, "own": f"{me} at {n}"}) for n in range(3)])
+        policy = ocp.checkpoint_managers.ContinuousCheckpointingPolicy()
+        with manager(save_decision_policy=policy) as second:
+            restored = second.restore(None, {"state": state, "own": None})
+            assert second.save(3, {"state": state})
+        assert restored.own == ["0 at 2", "1 at 2"] and restored.state["w"].sharding == sharding
+        for shard in restored.state["w"].addressable_shards:
+            assert shard.data.tolist() == list(range(8))[shard.index[0]]
+
+        alone = ocp.options.MultiprocessingOptions(me, {me})
+        checkpointer = ocp.StandardCheckpointer(multiprocessing_options=alone)
+        checkpointer.save(f"{sys.argv[1]}-{me}", {"me": me})
+        assert checkpointer.restore(f"{sys.argv[1]}-{me}") == {"me": me}
+    """
+    run_together(2, script, tmp_path / "run")
+    assert ckptfs.utils.checkpoint_steps(tmp_path / "run") == [2, 3]
