@@ -30,10 +30,12 @@ class RestoreArgs:
 
 @dataclass
 class ArrayRestoreArgs(RestoreArgs):
-    restore_type: Any = jax.Array
     mesh: Any = None
     mesh_axes: Any = None
     sharding: Any = None
     global_shape: tuple[int, ...] | None = None
     shape: tuple[int, ...] | None = None
     strict: bool = True
+
+    def __post_init__(self) -> None:
+        self.restore_type = self.restore_type or jax.Array
