@@ -200,6 +200,24 @@ def test_the_iterator_yields_the_latest_step_and_holds_it(tmp_path):
     assert ocp.utils.checkpoint_steps(tmp_path) == [3, 4]
 
 
+def test_deleted_steps_can_be_set_aside():
+    root, finished = FiveMethods() / "run", []
+    callback = ocp.AsyncOptions(post_finalization_callback=lambda: finished.append(1))
+    with manager_of(root, max_to_keep=2, todelete_subdir="old", async_options=callback) as manager:
+        for step in range(3):
+            save(manager, step)
+        manager.delete(1)
+    assert ocp.utils.checkpoint_steps(root) == [2] and len(finished) == 3
+    assert ocp.utils.checkpoint_steps(root / "old") == [0, 1]
+
+
+def test_only_declared_items_are_saved(tmp_path):
+    manager = ocp.CheckpointManager(tmp_path, item_names=["a"])
+    with pytest.raises(ValueError, match="declared"):
+        manager.save(0, args=ocp.args.Composite(b=ocp.args.JsonSave(1)))
+    assert manager.all_steps() == []
+
+
 def test_a_read_only_manager_changes_nothing(tmp_path):
     manager = manager_of(tmp_path / "run", read_only=True)
     assert not save(manager, 0)
@@ -212,7 +230,7 @@ def test_a_read_only_manager_changes_nothing(tmp_path):
 @pytest.mark.parametrize(
     "call",
     [
-        lambda: ocp.CheckpointManagerOptions(todelete_subdir="trash"),
+        lambda: ocp.CheckpointManagerOptions(todelete_full_path="trash"),
         lambda: ocp.CheckpointManagerOptions(step_name_format=object()),
         lambda: ocp.options.FileOptions(path_permission_mode=0o700),
         lambda: ocp.PyTreeCheckpointHandler(type_handler_registry=object()),

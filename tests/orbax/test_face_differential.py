@@ -225,6 +225,7 @@ RESTORES = {
     "partial": lambda ocp, p: by_tree(ocp, p, item={"w": 0}, partial_restore=True),
     "partial, more": lambda ocp, p: by_tree(ocp, p, item={"w": 0, "x": 5}, partial_restore=True),
     "placeholder": lambda ocp, p: by_tree(ocp, p, item=TREE | {"w": ocp.PLACEHOLDER}),
+    "placeholder for a subtree": lambda ocp, p: by_tree(ocp, p, item=TREE | {"opt": ...}),
     "no transforms": lambda ocp, p: by_tree(
         ocp,
         p,

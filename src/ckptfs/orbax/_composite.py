@@ -26,16 +26,22 @@ class CompositeCheckpointHandler(BuiltIn):
         entries = self._registry.get_all_entries()
         self._given = {item: handler for (item, _), handler in entries.items() if item}
         self._given |= {item: h for item, h in items_and_handlers.items() if h is not None}
+        self._names = {*item_names, *items_and_handlers}
         self._used: dict[str, Any] = {}
 
     def handler_of(self, item: str) -> Any:
         """For a call in the older style, whose arguments do not tell."""
         if handler := self._given.get(item) or self._used.get(item):
             return handler
-        raise InvalidArgumentError(f'Unknown key "{item}": it has no handler, so pass args=')
+        raise InvalidArgumentError(f"the item {item!r} has no handler, so pass args=")
 
     def pack(self, args: Any) -> Items:
         handlers = {item: self._for_args(item, each) for item, each in _composite(args).items()}
+        if self._names and (unknown := sorted(handlers.keys() - self._names - self._given.keys())):
+            raise InvalidArgumentError(
+                f"{unknown} does not match with any registered handler: the items were declared "
+                f"to be {sorted(self._names)}"
+            )
         return Items(
             {item: _items.pack(handler, args[item]) for item, handler in handlers.items()},
             handlers={item: _registry.typestr_of(handler) for item, handler in handlers.items()},
@@ -48,7 +54,7 @@ class CompositeCheckpointHandler(BuiltIn):
             wanted = dict.fromkeys(present)
         for item, each in sorted(wanted.items()):
             if item not in present:
-                raise KeyError(f'Item "{item}" was not found in {step}, which has {list(present)}')
+                raise KeyError(f"{step} has no item {item!r}, only {list(present)}")
             if each is None:
                 handler, each = self._with_default_args(Stored(step, item))
             else:
@@ -98,8 +104,8 @@ class CompositeCheckpointHandler(BuiltIn):
             except TypeError:
                 pass
         raise InvalidArgumentError(
-            f'Item "{stored.item}" was found in {stored.checkpoint}, but could not be restored '
-            "without its arguments. Pass args=Composite(...) with the items that you want"
+            f"{stored.folder} cannot be restored without its handler's arguments. Pass "
+            "args=Composite(...) with the items that you want"
         )
 
 

@@ -67,5 +67,5 @@ class Ledger:
     def remove(self, step: int) -> None:
         self.infos = [info for info in self.infos if info.step != step]
 
-    def keep(self, stored: list[ckptfs.StepInfo]) -> list[int]:
-        return [info.step for info in stored if info.step not in self._dropped]
+    def has_dropped(self, step: int) -> bool:
+        return step in self._dropped

@@ -31,7 +31,7 @@ class CheckpointManagerOptions:
     cleanup_tmp_directories: bool = False
     save_on_steps: Container[int] | None = None
     single_host_load_and_broadcast: bool = False
-    todelete_subdir: None = None
+    todelete_subdir: str | None = None
     todelete_full_path: None = None
     enable_background_delete: bool = False
     num_deletion_threads: int | None = None
@@ -56,14 +56,13 @@ class CheckpointManagerOptions:
         if self.read_only:
             self.save_interval_steps, self.create, self.cleanup_tmp_directories = 0, False, False
             self.max_to_keep = self.keep_time_interval = self.keep_period = None
-            self.save_on_steps = self.should_save_fn = None
+            self.save_on_steps = self.should_save_fn = self.todelete_subdir = None
 
 
 def check(options: CheckpointManagerOptions) -> None:
     """A manager checks again, since options can be assigned to."""
     refuse(
         "CheckpointManagerOptions",
-        todelete_subdir=options.todelete_subdir,
         todelete_full_path=options.todelete_full_path,
         atomicity_options=options.atomicity_options,
         temporary_path_class=options.temporary_path_class,

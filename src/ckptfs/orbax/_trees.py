@@ -38,7 +38,7 @@ def plain(tree: Any) -> Any:
 def to_save(item: Any, save_args: Any) -> Any:
     tree = plain(item)
     if _is_empty(tree):
-        raise ckptfs.InvalidArgumentError("Found empty item: there is nothing to save")
+        raise ckptfs.InvalidArgumentError("the item is empty, so there is nothing to save")
     how = utils.to_flat_dict(save_args)
 
     def convert(path: Any, leaf: Any) -> Any:
@@ -101,10 +101,10 @@ def restore(
 
 
 def _check_structure(stored: Any, item: Any, where: object) -> None:
-    """None and `PLACEHOLDER` in the item stand for whatever is stored there."""
+    """None in the item stands for whatever is stored there."""
     ends = utils.to_flat_dict(item, keep_empty_nodes=True)
-    skipped = {keys for keys, end in ends.items() if end is None or end is PLACEHOLDER}
-    ours = {keys for keys, end in ends.items() if not _is_empty(end)} - skipped
+    skipped = {keys for keys, end in ends.items() if end is None}
+    ours = {keys for keys, end in ends.items() if not _is_empty(end)}
     theirs = utils.to_flat_dict(stored).keys()
     extra = [k for k in theirs - ours if not any(k[:n] in skipped for n in range(len(k) + 1))]
     problems = [f"{'.'.join(keys)} is only in the item" for keys in sorted(ours - theirs)]

@@ -26,12 +26,14 @@ from ckptfs.orbax.metadata import RootMetadata
 from ckptfs.orbax.options import AsyncOptions, FileOptions, MultiprocessingOptions
 
 __all__ = [
-    "DEFAULT_ITEM_NAME", "METRIC_ITEM_NAME", "AsyncOptions", "CheckpointManager",
-    "CheckpointManagerOptions", "FileOptions", "MultiprocessingOptions", "StepAlreadyExistsError",
+    "DEFAULT_ITEM_NAME", "METADATA_ITEM_NAME", "METRIC_ITEM_NAME", "AsyncOptions",
+    "CheckpointManager", "CheckpointManagerOptions", "FileOptions", "MultiprocessingOptions",
+    "StepAlreadyExistsError",
 ]  # fmt: skip
 __getattr__ = lacking(__name__)
 
 DEFAULT_ITEM_NAME = "default"
+METADATA_ITEM_NAME = "metadata"
 METRIC_ITEM_NAME = "metrics"
 
 
@@ -130,7 +132,7 @@ class CheckpointManager:
     ) -> bool:
         """Saves a step if it is due or forced, and tells whether it did."""
         if items is None and args is None:
-            raise InvalidArgumentError("Must provide `args` for `save`")
+            raise InvalidArgumentError("save needs args=, or items in the older style")
         if self._is_unnamed is None:
             self._is_unnamed = not isinstance(args, Composite)
         step, options = operator.index(step), self._options
@@ -141,7 +143,7 @@ class CheckpointManager:
             raise InvalidArgumentError(f"cannot save step {step}: the manager is read_only")
         self.wait_until_finished()
         if step in self.all_steps():
-            raise StepAlreadyExistsError(f"Checkpoint for step {step} already exists")
+            raise StepAlreadyExistsError(f"step {step} of {self._run.root} already exists")
         content = self._handler.pack(self._composite(True, items, save_kwargs, args))
         if metrics is not None and options.best_fn and not options.prevent_write_metrics:
             named = {**content, METRIC_ITEM_NAME: _as_json(metrics)}
@@ -170,7 +172,7 @@ class CheckpointManager:
         if step is None:
             step = self.latest_step() if directory is None else run.latest_step()
         if step is None:
-            raise ckptfs.NotFoundError(f"No steps found in {run.root}")
+            raise ckptfs.NotFoundError(f"{run.root} has no step to restore")
         location = self._find(run, step)
         self._check_args(items, args)
         wanted = self._composite(False, items, restore_kwargs, args)
@@ -200,6 +202,7 @@ class CheckpointManager:
         self.wait_until_finished()
         if step not in self.all_steps():
             raise ckptfs.NotFoundError(f"cannot delete step {step}: {self._run.root} has none")
+        self._set_aside(step)
         self._run.delete(step)
         self._ledger.remove(step)
 
@@ -240,16 +243,32 @@ class CheckpointManager:
             _paths.where(directory),
             step_prefix=names.step_prefix,
             step_digits=names.step_format_fixed_length,
-            keep=self._ledger.keep,
+            keep=self._keep,
             on_preemption=None,  # Orbax's callers ask `reached_preemption`, and exit themselves.
             on_event=self._call_back,
             alone=self._alone,
             timeout=(options.async_options or AsyncOptions()).timeout_secs,
         )
 
+    def _keep(self, stored: list[ckptfs.StepInfo]) -> set[int]:
+        """ckptfs asks after each commit, and deletes nothing if this fails."""
+        kept = {info.step for info in stored if not self._ledger.has_dropped(info.step)}
+        for step in {info.step for info in stored} - kept:
+            self._set_aside(step)
+        return kept
+
+    def _set_aside(self, step: int) -> None:
+        if (subdir := self._options.todelete_subdir) and self._is_leader():
+            source = self._run.location(step)
+            ckptfs.copy(source, self._run.root / subdir / source.name, overwrite=True)
+
+    def _is_leader(self) -> bool:
+        return self._alone or multihost.process_index() == 0
+
     def _call_back(self, event: ckptfs.Event) -> None:
         callback = (self._options.async_options or AsyncOptions()).post_finalization_callback
-        if callback and event.kind == "saved" and (self._alone or multihost.process_index() == 0):
+        is_commit = event.kind == "saved" and event.step is not None
+        if callback and is_commit and self._is_leader():
             try:
                 callback()
             except Exception as error:
@@ -270,12 +289,12 @@ class CheckpointManager:
         if isinstance(items, CheckpointArgs):
             raise InvalidArgumentError("CheckpointArgs go under the keyword args=, not in items")
         if args is not None and not isinstance(args, CheckpointArgs):
-            raise InvalidArgumentError(f"Expected args of type CheckpointArgs; found {type(args)}")
+            raise InvalidArgumentError(f"args must be CheckpointArgs, not {type(args)}")
         if args is not None and isinstance(args, Composite) == self._is_unnamed:
             raise InvalidArgumentError(
-                "Cannot provide `args` of type `Composite` to a manager of one unnamed item"
+                "this manager has one unnamed item, so args cannot be a Composite"
                 if self._is_unnamed
-                else "Must provide `args` of type `Composite` to a manager of named items"
+                else "this manager has named items, so args must be a Composite"
             )
 
     def _composite(self, for_save: bool, items: Any, keywords: Any, args: Any) -> Composite:
@@ -318,7 +337,7 @@ def _handlers(
         handlers = {name: each.handler for name, each in checkpointers.items()}
     by_name = {DEFAULT_ITEM_NAME: handlers} if is_single else handlers or {}
     is_open = names is None and handlers is None
-    handler = CompositeCheckpointHandler(handler_registry=registry, **by_name)
+    handler = CompositeCheckpointHandler(*names or (), handler_registry=registry, **by_name)
     return None if is_open else is_single, handler
 
 

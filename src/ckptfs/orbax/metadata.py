@@ -115,6 +115,9 @@ class StepMetadata(_Indexed):
 
 
 class RootMetadata(dict[str, Any]):
+    def __init__(self, custom_metadata: Any = None) -> None:
+        super().__init__(custom_metadata or {})
+
     @property
     def custom_metadata(self) -> dict[str, Any]:
         return dict(self)

@@ -11,8 +11,6 @@ from ckptfs.orbax.options import MultiprocessingOptions
 __all__ = ["is_primary_host", "process_count", "process_index", "reached_preemption"]
 __getattr__ = lacking(__name__)
 
-_PREEMPTION = "jax_enable_preemption_service"
-
 
 def process_index() -> int:
     return int(jax.process_index())
@@ -28,7 +26,7 @@ def is_primary_host(primary_host: int | None) -> bool:
 
 def reached_preemption(step: int) -> bool:
     """Whether JAX's processes have agreed to stop at this step."""
-    is_watched = jax.distributed.is_initialized() and jax.config.values[_PREEMPTION]
+    is_watched = jax.config.values["jax_enable_preemption_service"]
     return bool(is_watched and multihost_utils.reached_preemption_sync_point(step))
 
 
