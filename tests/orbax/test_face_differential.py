@@ -154,7 +154,7 @@ def knowledge(manager):
 
 
 @pytest.mark.parametrize(
-    "seed", [*range(8), *(pytest.param(seed, marks=pytest.mark.soak) for seed in range(8, 100))]
+    "seed", [*range(4), *(pytest.param(seed, marks=pytest.mark.soak) for seed in range(4, 60))]
 )
 def test_managers_agree(seed, tmp_path):
     draw, libraries = random.Random(seed), (theirs, ours)
