@@ -133,7 +133,7 @@ def random_call(draw, style, steps):
     calls = [functools.partial(saving, step=later, force=draw.random() < 0.3)] * 6
     unwanted = draw.choice([stored, later])
     calls += [
-        functools.partial(restoring, step=draw.choice([None, stored]), how=how),
+        functools.partial(restoring, step=draw.choice([None, *steps]), how=how),
         lambda ocp, manager: manager.metadata().custom_metadata.keys() == {"root"},
         lambda ocp, manager: manager.delete(unwanted),
     ]
@@ -141,10 +141,11 @@ def random_call(draw, style, steps):
         calls += [
             functools.partial(saving, step=stored, force=draw.random() < 0.5),
             functools.partial(restoring, step=stored, how=how),
-            functools.partial(restoring, step=later, how="target"),
             lambda ocp, manager: (manager.metrics(stored), manager.metadata(stored).metrics),
             lambda ocp, manager: manager.metadata(stored).custom_metadata,
         ]
+    if style != "unnamed":  # There, Orbax takes an absent step for one of named items.
+        calls.append(functools.partial(restoring, step=later, how="target"))
     return draw.choice(calls)
 
 
