@@ -142,3 +142,13 @@ def test_what_is_no_folder_of_files_or_no_iterator_is_refused(tmp_path):
             run.resume(0, items={"config": {}})
         with pytest.raises(ckptfs.NotFoundError, match="no item 'data'"):
             run.resume(0, items={"data": Stateful(0)})
+
+
+def test_a_pytree_node_with_get_state_is_a_tree(tmp_path):
+    class Node(Stateful):
+        pass
+
+    jax.tree_util.register_pytree_node(Node, lambda n: ([n.state], None), lambda _, c: Node(*c))
+    with CheckpointManager(tmp_path) as run:
+        run.save(1, 0, items={"node": Node(np.ones(2))})
+        assert run.load(1, Node(np.zeros(2)), item="node").state.tolist() == [1, 1]

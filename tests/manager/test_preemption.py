@@ -5,7 +5,7 @@ import textwrap
 import pytest
 
 from ckptfs import CheckpointManager
-from tests.support.processes import run_python
+from tests.support.processes import run_python, run_together
 
 HEAD = """
 import multiprocessing, os, signal, sys, threading, time, ckptfs
@@ -89,3 +89,84 @@ def test_a_manager_in_another_thread_saves_or_says_that_it_cannot(tmp_path, is_p
     result = job(script, tmp_path, 143 if is_prepared else -15)
     assert len(steps(tmp_path, "a")[0]) == is_prepared
     assert ("without a save" in result.stderr) != is_prepared
+
+
+def test_a_step_that_is_saved_already_counts_as_the_last_save(tmp_path):
+    script = """
+        with manager("a") as a:
+            for micro in range(8, 200):
+                if micro == 41: terminate()
+                a.save(micro // 8, 0, force=micro == 40)
+    """
+    assert "NOT SAVED" not in job(script, tmp_path, 143).stderr
+    assert steps(tmp_path, "a") == [[5]]
+
+
+def test_a_loop_that_stops_itself_may_force_the_same_step_again(tmp_path):
+    script = """
+        with manager("a", on_preemption="continue") as a:
+            for step in range(99):
+                if step == 4: terminate()
+                a.save(step, step)
+                if a.preempted: break
+            a.save(step, step, force=True)
+    """
+    job(script, tmp_path, 0)
+    assert steps(tmp_path, "a") == [[4]]
+
+
+def test_two_calls_in_one_turn_are_one_turn(tmp_path):
+    script = """
+        with manager("a") as a, manager("b") as b:
+            for step in range(30):
+                a.save(step, step)
+                if step == 6: a.save(step, step, force=True)
+                b.save(step, step)
+                if step == 6: terminate()
+    """
+    job(script, tmp_path, 143)
+    assert steps(tmp_path, "a", "b") == [[6, 7], [7]]
+
+
+def test_a_handler_installed_over_ours_is_warned_of(tmp_path):
+    script = """
+        with manager("a") as a:
+            a.save(0, 0), signal.signal(signal.SIGTERM, print), a.save(1, 1)
+    """
+    assert "installed over" in job(script, tmp_path, 0).stderr
+
+
+def test_processes_agree_on_uneven_items_bad_steps_and_two_signals(tmp_path):
+    script = """
+        import numpy as np, pytest
+        from jax.experimental.multihost_utils import sync_global_devices as sync
+        with manager("items") as run:
+            run.save(1, 0, items={"buffer": ckptfs.PerProcess([np.ones(2)] * me)}, force=True)
+            run.resume(0, items={"buffer": (buffer := ckptfs.PerProcess([]))})
+            assert np.shape(buffer.value) == [(0,), (1, 2)][me]
+            with pytest.raises(ckptfs.InvalidArgumentError, match="must be an int"):
+                run.save(2.5 if me else 2, 0, force=True)
+            run.save(3, 0, force=True)
+        with manager("items" if me else "typo") as run:
+            for call in (lambda: run.resume(0), lambda: run.delete(1)):
+                with pytest.raises(ckptfs.ProcessError, match="same place"): call()
+        if me == 0:
+            with manager("export", alone=True) as run: run.save(50_000, 0, force=True)
+        with (
+            manager("joint", on_preemption="continue") as joint,
+            manager(f"own{me}", on_preemption="continue", alone=True) as own,
+        ):
+            step = 0
+            for _ in range(2):
+                joint.save(step, 0), own.save(step, 0), sync("ready")
+                if me: terminate()
+                saved = False
+                while not saved:
+                    saved = joint.save(step := step + 1, 0)
+                    assert own.save(step, 0) == saved
+                    time.sleep(0.05), sync("turn")
+                step += 1
+    """
+    run_together(2, HEAD + textwrap.dedent(script), tmp_path, devices=1)
+    items, joint, *own = steps(tmp_path, "items", "joint", "own0", "own1")
+    assert items == [1, 3] and len(joint) == 2 and own == [joint, joint]

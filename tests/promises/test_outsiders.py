@@ -176,6 +176,82 @@ def test_retention_takes_a_steps_own_files_only(storage, steps_to_copy, writer, 
     save_step(storage / "run", 2, keep_last=1)
     assert files(storage / "run/1") == MINE and "not the checkpoint's" in caplog.text
     assert CheckpointManager(storage / "run").steps() == [2]
+    CheckpointManager(storage / "run").rewind(0)
+    save_step(storage / "run", 1)
+    assert stored(storage / "run/1") == 1 and MINE.items() <= files(storage / "run/1").items()
+
+
+def test_a_tree_that_an_expired_step_leaves_behind_is_no_step(storage, steps_to_copy):
+    save_step(storage / "run", 1)
+    tree = {n[8:]: data for n, data in steps_to_copy["orbax-ocdbt"].items() if "default/" in n}
+    plant(storage / "run/1/ema", tree)
+    for step in (2, 3):
+        save_step(storage / "run", step, keep_last=1)
+    assert files(storage / "run/1/ema") == tree
+    assert CheckpointManager(storage / "run").steps() == [3]
+
+
+def test_a_step_that_was_seen_while_it_arrived_is_ranked_and_expired_later(storage):
+    with CheckpointManager(source := FiveMethods()) as other:
+        other.save(1, 1, metrics={"loss": 9})
+        other.set_metrics(1, {"loss": 0})
+        other.save(2, 2, metrics={"loss": 9})
+    best, other = files(source / "1"), files(source / "2")
+    with CheckpointManager(storage, keep_best=Best("loss"), on_preemption=None) as run:
+        plant(storage / "1", {n: d for n, d in best.items() if not n.endswith(("json", "index"))})
+        put(storage / "2/metrics/metrics", other["metrics/metrics"])
+        run.save(3, 3, metrics={"loss": 5})
+        run.wait()
+        plant(storage / "1", best)
+        plant(storage / "2", other)
+        run.save(4, 4, metrics={"loss": 6})
+    assert run.steps() == [1, 4]
+
+
+def test_replacing_a_linked_step_replaces_the_link(tmp_path):
+    save_step(tmp_path / "pretrained", 1)
+    (tmp_path / "run").mkdir()
+    (tmp_path / "run/1").symlink_to(tmp_path / "pretrained/1")
+    save_step(tmp_path / "run", 3, step=1)
+    assert (stored(tmp_path / "pretrained/1"), stored(tmp_path / "run/1")) == (1, 3)
+
+
+def test_a_restore_is_not_taken_for_the_deletion_that_it_undoes(controlled):
+    save(backup := (storage := MemoryStorage()) / "a", 1)
+    before = files(backup)
+    with frozen_at(time.time() - DAYS):
+        crash(storage, lambda faulty: ckptfs.delete(faulty / "a"), deleting(".data"))
+    plant(storage / "a", {name: before[name] for name in before if name != "commit_success.txt"})
+    assert ckptfs.cleanup(storage) == []
+
+
+def test_deleting_half_a_copy_leaves_nothing(storage, steps_to_copy):
+    step = steps_to_copy["ckptfs-ocdbt"]
+    arrived = [name for name in step if "default/" in name and not name.endswith(".txt")]
+    plant(
+        storage / "1",
+        {name: step[name] for name in [*arrived, *(n for n in step if n.startswith("ckptfs-"))]},
+    )
+    ckptfs.delete(storage / "1")
+    assert storage.objects == {}
+
+
+def test_a_folder_that_cannot_be_listed_stops_no_cleanup(storage):
+    put(storage / "run/lost+found/a", b"")
+    crash(storage, lambda faulty: save(faulty / "run/a", 1), writing(".record"))
+
+    class Guarded(StorageWrapper):
+        def list_objects(self, prefix=""):
+            if "run/lost+found".startswith(prefix):
+                raise ckptfs.PermissionDeniedError(prefix)
+            return self.inner.list_objects(prefix)
+
+        def children(self, prefix=""):
+            return self.inner.children(prefix)
+
+    with days_later():
+        ckptfs.cleanup(Guarded(storage) / "run")
+    assert list(storage.objects) == ["run/lost+found/a"]
 
 
 def test_an_item_does_not_take_the_place_of_a_nested_checkpoint(storage):
@@ -278,9 +354,6 @@ def test_a_manager_clears_killed_saves_from_a_full_disk(protocol, age, monkeypat
     now = [time.time() + age]
     monkeypatch.setattr(time, "time", lambda: now[0])
     monkeypatch.setattr(time, "sleep", lambda seconds: now.append(now.pop() + seconds))
-    if not age:  # Too young to be taken for dead, until the room is needed.
-        with pytest.raises(ckptfs.StorageError):
-            save_step(disk / "run", 3)
     save_step(disk / "run", 3)
     assert set(storage.children("run")) == {"3/"}
 

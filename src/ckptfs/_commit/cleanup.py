@@ -13,7 +13,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
 from ckptfs._commit import evidence, leftovers, names, notes, views
-from ckptfs._commit.ownership import Evidence, Purpose, removable
+from ckptfs._commit.ownership import Evidence, Purpose, locks_against, removable
 from ckptfs._commit.record import Record
 from ckptfs._commit.status import State, Status, inspect
 from ckptfs._storage.base import Entry
@@ -24,6 +24,7 @@ from ckptfs.errors import (
     AlreadyExistsError,
     CorruptCheckpointError,
     NotFoundError,
+    PermissionDeniedError,
     StorageError,
     TransientError,
 )
@@ -78,7 +79,8 @@ class Cleaner:
         busy = live.union(*map(ancestors, live))
         for name in surveyed if live else [""]:
             if name not in busy and live.isdisjoint(ancestors(name)):
-                (root / name).sweep(self.older_than)
+                with contextlib.suppress(PermissionDeniedError):
+                    (root / name).sweep(self.older_than)
         # A kill can leave a temporary directory with no file in it, which no listing shows.
         remove_empty_directories(root, names.is_disposable, time.time() - self.older_than)
 
@@ -97,7 +99,11 @@ class Cleaner:
                 with contextlib.suppress(AlreadyExistsError, NotFoundError):
                     folder.rename_to(folder.parent / folder.name.partition(names.TMP_SUFFIX)[0])
             return set()
-        if (not is_trash and idle < self.older_than) or folder.is_link():
+        if (
+            (not is_trash and idle < self.older_than)
+            or locks_against(listing, listing)
+            or folder.is_link()
+        ):
             return set()
         if not self.dry_run:
             # Renaming first takes the claim and the data away from a writer in one step.
@@ -112,7 +118,7 @@ class Cleaner:
         current = {before.pointer.attempt} if before.pointer else set()
         others = names.noted_attempts(listing) - current
         if before.state is State.UNFINISHED and _was_published(listing):
-            others -= names.attempts_with(names.RECORD, listing)
+            others = set()
         dead = {attempt for attempt in sorted(others) if self._is_dead(folder, attempt, listing)}
 
         # Only a look at the marker after the evictions shows that none of them committed.
@@ -141,6 +147,11 @@ class Cleaner:
 
     def _is_dead(self, folder: Folder, attempt: str, listing: Listing) -> bool:
         idle = _idle_seconds(folder, attempt, listing)
+        claimed = names.attempts_with(names.CLAIM, listing)
+        is_deletion = attempt in names.attempts_with(names.PENDING, listing) - claimed
+        if is_deletion and (times := [e.modified for e in listing.values() if e.modified]):
+            # Somebody may be restoring the very files that it lists.
+            idle = min(idle, max(0.0, time.time() - max(times)))
         if idle < self.older_than:
             return False
         if names.attempt_file(attempt, names.RECORD) in listing:
@@ -186,7 +197,7 @@ def _restore_views(
 
 def _survey(root: Folder) -> dict[str, dict[str, Entry]]:
     """The temporary folders below `root`, and the others that attempts wrote in, with listings."""
-    entries = root.entries()
+    entries = _readable_entries(root)
     if names.is_disposable(root.name):
         return {"": entries} if entries else {}
     homes: dict[str, dict[str, Entry]] = {}
@@ -204,6 +215,18 @@ def _survey(root: Folder) -> dict[str, dict[str, Entry]]:
         for home in homes.keys() & ancestors(name):
             homes[home][name[len(home) :].lstrip("/")] = entry
     return dict(sorted(homes.items()))
+
+
+def _readable_entries(folder: Folder) -> dict[str, Entry]:
+    """Passes over a subfolder that may not be listed, such as `lost+found`."""
+    try:
+        return folder.entries()
+    except PermissionDeniedError:
+        found: dict[str, Entry] = {}
+        for name in (child[:-1] for child in folder.children() if child.endswith("/")):
+            with contextlib.suppress(PermissionDeniedError):
+                found |= {join(name, n): e for n, e in (folder / name).entries().items()}
+        return found
 
 
 def _idle_seconds(folder: Folder, attempt: str, listing: Listing) -> float:

@@ -17,6 +17,7 @@ from ckptfs._commit.ownership import Evidence, Purpose, nested_checkpoints, remo
 from ckptfs._commit.status import State, Status, examine, refuse_item
 from ckptfs._storage import events
 from ckptfs._storage.folder import Folder
+from ckptfs._storage.keys import basename
 from ckptfs.errors import IncompleteCheckpointError, LockedError, NotACheckpointError, StorageError
 
 _MOST_PASSES = 10
@@ -50,9 +51,18 @@ def expire(folder: Folder) -> set[str]:
         return set()
     with events.measured("deleted", folder.location, nbytes):
         if not _delete_whole(folder, found, doomed):
+            # A tree of the user's, left alone in a step's folder, would pass for an old step.
+            if not names.GATES.isdisjoint(map(basename, found.files - doomed)):
+                mark_vacant(folder)
+                doomed.discard(names.VACANT)
             _delete_in_place(folder, deletion := names.new_attempt(), found, doomed)
             folder.delete(names.attempt_file(deletion, names.PENDING))
     return set(found.files - doomed)
+
+
+def mark_vacant(folder: Folder) -> None:
+    """Lets a save go beside the files that an expired step has left."""
+    folder.write(names.VACANT, b"")
 
 
 def _decide(folder: Folder, purpose: Purpose) -> _Verdict:
@@ -68,7 +78,7 @@ def _decide(folder: Folder, purpose: Purpose) -> _Verdict:
     found = _look(folder, status, listing)
     doomed = removable(found, purpose)
     refuse_locked(folder, found.files, doomed)
-    refuse_leased(folder, folder.children() if is_link else found.files)
+    refuse_leased(folder, folder.children() if is_link else doomed)
     return _Verdict(status, found, doomed, sum(listing[name].size for name in doomed))
 
 

@@ -62,7 +62,9 @@ def check_destination(
     obsolete = removable(found, Purpose.REPLACE)
     if found.stands:
         refuse_locked(folder, found.files, obsolete)
-    elif names.ORBAX_FILES & (found.files - obsolete):
+    elif names.ORBAX_FILES & (found.files - obsolete) or (
+        _has_stray_record(found) and not overwrite
+    ):
         raise _occupied(
             f"{folder} holds a checkpoint without its {names.MARKER}, which may be a copy on its "
             "way. To replace it,"
@@ -92,6 +94,11 @@ def _refuse_to_disturb(
             f"{folder / min(taken)} is a link, or is not part of the checkpoint there, and the "
             "new one needs that name. Move it away, or delete the checkpoint first"
         )
+
+
+def _has_stray_record(found: Evidence) -> bool:
+    sealed = names.attempts_with(names.RECORD, found.files - removable(found, Purpose.REPLACE))
+    return bool(sealed - names.noted_attempts(found.files))
 
 
 def _occupied(fact: str) -> CkptfsError:

@@ -2,9 +2,10 @@
 
 import contextlib
 from collections.abc import Collection
+from dataclasses import replace
 
 from ckptfs._commit import foreign, names, notes
-from ckptfs._commit.ownership import Evidence
+from ckptfs._commit.ownership import Evidence, nested_checkpoints
 from ckptfs._commit.record import Record
 from ckptfs._commit.status import State, Status
 from ckptfs._storage.folder import Folder
@@ -41,10 +42,15 @@ def gather(
 
 def without_marker(folder: Folder, evidence: Evidence) -> Evidence:
     """For an explicit deletion or overwrite: adds a checkpoint that has lost its marker."""
-    if evidence.stands or names.ORBAX_FILES.isdisjoint(evidence.files):
+    if evidence.stands:
         return evidence
-    named = frozenset(foreign.files_of_checkpoint(folder, evidence.files, ()))
-    return Evidence(evidence.files, False, evidence.is_proven, named, lists=evidence.lists)
+    named = foreign.files_of_checkpoint(folder, evidence.files, ())
+    if names.ORBAX_FILES.isdisjoint(evidence.files):
+        # With no metadata above them, only folders that an attempt wrote in are known as items.
+        written = {name.partition("/")[0] for name in evidence.files if names.attempt_of(name)}
+        items = written - nested_checkpoints(evidence)
+        named = {name for name in named if name.partition("/")[0] in items}
+    return replace(evidence, named=frozenset(named))
 
 
 def _has_no_attempts(files: Collection[str]) -> bool:

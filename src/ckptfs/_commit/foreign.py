@@ -19,6 +19,7 @@ from ckptfs._storage.keys import ancestors, dirname
 from ckptfs.errors import CorruptCheckpointError, NotFoundError, OutOfRangeError
 
 JSON_ITEM_FILES = ("metadata", "data.json", "metrics")
+FILES_HANDLER = "ckptfs.Files"  # Orbax has none for plain files.
 
 _MSGPACK_CONTAINERS = frozenset([*range(0x80, 0xA0), *range(0xDC, 0xE0)])
 _HEAD_BYTES = 64 << 10
@@ -119,10 +120,19 @@ def files_of_checkpoint(
         values = inside & set(JSON_ITEM_FILES)
         if is_ours or _array_names(folder / item, inside) is not None:
             own = _files_of_tree(folder / item, inside, attempts)
-        elif values and (is_named or names.MARKER in inside or values & {item, "metadata"}):
-            own = values
+        elif is_named and handlers and handlers[item] == FILES_HANDLER:
+            own = set()  # Only its record could tell them from the user's.
         elif is_named:
-            own = inside  # Only its own handler knows which files it wrote.
+            # Of any other kind, only its own handler knows which files it wrote.
+            own = (
+                values
+                if "Json" in str(handlers and handlers[item]) or item == "metrics"
+                else inside
+            )
+        elif inside - {names.MARKER} in ({"metadata"}, {"metrics"}) and _is_json(
+            folder / item, *values
+        ):
+            own = values  # Old releases name no items.
         else:
             continue
         found |= {f"{item}/{name}" for name in own | (inside & {names.MARKER})}
@@ -187,6 +197,13 @@ def _json_object(folder: Folder, name: str, files: Collection[str]) -> dict[str,
         if name in files and isinstance(fields := json.loads(folder.read(name)), dict):
             return fields
     return None
+
+
+def _is_json(folder: Folder, name: str) -> bool:
+    with contextlib.suppress(CorruptCheckpointError, NotFoundError), parsing(name):
+        json.loads(folder.read(name))
+        return True
+    return False
 
 
 def _strings(node: object) -> Iterator[str]:

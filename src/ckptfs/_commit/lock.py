@@ -14,6 +14,7 @@ from ckptfs._commit.ownership import locks_against
 from ckptfs._commit.status import Status, examine, inspect, is_item
 from ckptfs._model.documents import to_json
 from ckptfs._storage.folder import Folder
+from ckptfs._storage.keys import basename
 from ckptfs._storage.threads import repeating
 from ckptfs.errors import (
     IncompleteCheckpointError,
@@ -40,7 +41,7 @@ def refuse_locked(folder: Folder, files: Collection[str], doomed: Collection[str
 
 def refuse_leased(folder: Folder, files: Collection[str]) -> None:
     """Raises if a reader holds one of the leases among these files, and it has not run out."""
-    for name in sorted(filter(names.is_lease, files)):
+    for name in sorted(name for name in files if names.is_lease(basename(name))):
         if (lease := notes.read(folder, name)) and lease.time > time.time():
             raise LockedError(
                 f"{folder} is being read by a program that follows its run. If that has died, "
@@ -56,9 +57,13 @@ def leased(folder: Folder, status: Status, seconds: float) -> Iterator[None]:
     def lease() -> bytes:
         return to_json({"time": time.time() + seconds})
 
+    def renew() -> None:
+        if folder.exists(name):  # Otherwise it ran out, and the folder may be gone.
+            folder.write(name, lease())
+
     hold(folder, status, name, lease())
     try:
-        with repeating(lambda: folder.write(name, lease()), max(1.0, seconds / 6)):
+        with repeating(renew, max(1.0, seconds / 6)):
             yield
     finally:
         with contextlib.suppress(StorageError):  # It runs out by itself.

@@ -13,6 +13,7 @@ TMP_SUFFIX = ".orbax-checkpoint-tmp"
 TRASH_SUFFIX = "-deleted"
 LATER_METRICS = "ckptfs-metrics.json"
 LEASE = "ckptfs-lease-"
+VACANT = ".ckptfs-vacant"  # Says that the other files here are no checkpoint, and welcome one.
 
 TREE_METADATA = "_METADATA"
 CHECKPOINT_METADATA = "_CHECKPOINT_METADATA"

@@ -79,7 +79,7 @@ def removable(evidence: Evidence, purpose: Purpose, dead: Collection[str] = ()) 
     found = {name for name in found if nested.isdisjoint(ancestors(name))} - {names.MARKER}
     if purpose is Purpose.COLLECT:
         return found - evidence.named - {names.LOCK}
-    found |= files & {*evidence.named, names.LATER_METRICS}
+    found |= files & {*evidence.named, names.LATER_METRICS, *[names.VACANT] * evidence.stands}
     if purpose is not Purpose.REPLACE:
         found |= {name for name in files if name == names.MARKER or names.is_lease(name)}
         found |= _litter_left_alone(files, found)

@@ -119,6 +119,8 @@ def _without_marker(folder: Folder, children: Collection[str]) -> State:
         or _has_our_metadata(folder, children)
     ):
         return State.UNFINISHED
+    if names.VACANT in children and names.ORBAX_FILES.isdisjoint(children):
+        return State.UNFINISHED if any(map(names.attempt_of, children)) else State.ABSENT
     if foreign.is_checkpoint(folder, children):
         return State.COMMITTED if commits_by_rename(folder.location) else State.UNMARKED
     if any(map(names.is_data, children)):  # The inside of a checkpoint, not the top of one.

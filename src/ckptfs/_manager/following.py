@@ -7,7 +7,13 @@ import time
 from ckptfs._commit.lock import leased
 from ckptfs._commit.status import State
 from ckptfs._manager.run import Run
-from ckptfs.errors import IncompleteCheckpointError, PermissionDeniedError, UnsupportedError
+from ckptfs.errors import (
+    IncompleteCheckpointError,
+    PermissionDeniedError,
+    StorageError,
+    TransientError,
+    UnsupportedError,
+)
 
 _log = logging.getLogger("ckptfs")
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 2.0
@@ -54,8 +60,10 @@ class Follower:
                     self._lease.enter_context(leased(step.folder, step.status, self._lease_seconds))
             except IncompleteCheckpointError:
                 continue  # Retention was quicker.
-            except (PermissionDeniedError, UnsupportedError) as error:
-                self._may_write = False
+            except TransientError:
+                raise
+            except StorageError as error:
+                self._may_write = not isinstance(error, PermissionDeniedError | UnsupportedError)
                 _log.warning("steps may expire while they are read, with no lease: %s", error)
             self._done.add(name)
             return step.number

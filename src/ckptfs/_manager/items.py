@@ -1,8 +1,11 @@
 """A step's metrics, and setting iterators from a step again."""
 
+import contextlib
 import functools
+import json
 import sys
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -14,6 +17,7 @@ from ckptfs._model.documents import JsonValue
 from ckptfs._model.items import AsTree, Items, PerProcess, count_processes, process_file
 from ckptfs._model.tree import PyTree
 from ckptfs._reading.load import LoadOptions, choose_processes, load_selection
+from ckptfs._runtime.group import Group
 from ckptfs._storage.events import Tally
 from ckptfs._writing.items import as_dict, check_item_name, has_state, is_json, sort_items
 from ckptfs.errors import InvalidArgumentError
@@ -30,6 +34,20 @@ def step_content(
     if metrics is not None:
         pairs.append((METRICS_ITEM, plain_metrics(metrics)))
     return sort_items(pairs, own.handlers, metadata)
+
+
+def stored_alike(step: Step, group: Group) -> Step:
+    """An item that is JSON on one process and holds arrays on another is a tree on all."""
+    anywhere = group.decide(
+        lambda each: [name for names in each for name in names], [*step.own_trees]
+    )
+    states, trees = dict(step.own_states), dict(step.own_trees)
+    for name, state in step.own_states.items():
+        if name in anywhere and isinstance(state, bytes):
+            with contextlib.suppress(ValueError):  # Raw bytes are reported with other differences.
+                trees[name] = json.loads(state)
+                del states[name]
+    return replace(step, own_states=states, own_trees=dict(sorted(trees.items())))
 
 
 def check_resumable(items: object) -> dict[str, Any]:
@@ -49,7 +67,7 @@ def read_state(
     """Reads an item's state, and returns the call that sets it."""
     source = found.source
     if isinstance(item, PerProcess):
-        target = None if is_json(item.value, 0) else item.value
+        target = item.value if _shapes_its_load(item.value) else None
         value = load_selection(found, target, LoadOptions(item=name), tally, alone)
         return functools.partial(setattr, item, "value", value)
     if source.kinds.get(name) is Kind.PER_PROCESS and isinstance(item.get_state(), bytes):
@@ -59,6 +77,15 @@ def read_state(
     else:
         value = load_selection(found, None, LoadOptions(item=name), tally, alone)
     return functools.partial(item.set_state, value)
+
+
+def _shapes_its_load(value: object) -> bool:
+    """Plain containers may have grown since the run began. Others need a target to be rebuilt."""
+    if type(value) is dict:
+        return any(map(_shapes_its_load, value.values()))
+    if type(value) is list:
+        return any(map(_shapes_its_load, value))
+    return not (is_json(value, 0) or type(value) is np.ndarray)
 
 
 def plain_metrics(metrics: object) -> dict[str, JsonValue]:

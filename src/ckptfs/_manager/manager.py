@@ -5,10 +5,10 @@ from __future__ import annotations
 import contextlib
 import datetime
 import logging
+import math
 import operator
 import time
 import warnings
-import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -20,9 +20,15 @@ from ckptfs._formats.base import Kind, Selection
 from ckptfs._formats.detect import find
 from ckptfs._manager import run_metadata
 from ckptfs._manager.following import Follower
-from ckptfs._manager.items import check_resumable, plain_metrics, read_state, step_content
+from ckptfs._manager.items import (
+    check_resumable,
+    plain_metrics,
+    read_state,
+    step_content,
+    stored_alike,
+)
 from ckptfs._manager.preemption import Seat, Urge, board
-from ckptfs._manager.resuming import LatestStep, earlier_work
+from ckptfs._manager.resuming import LatestStep, confirm_one_run, earlier_work
 from ckptfs._manager.retention import Best, Retention, StepInfo
 from ckptfs._manager.run import Run
 from ckptfs._manager.saving import Keeper, StepJob
@@ -42,7 +48,7 @@ from ckptfs._storage.location import Location, Where, locate, release
 from ckptfs._writing.background import PendingSave, start, wait_for_saves
 from ckptfs._writing.items import check_item_name
 from ckptfs._writing.plan import check_options, own_metadata, plan_save
-from ckptfs.errors import InvalidArgumentError, NotFoundError
+from ckptfs.errors import AlreadyExistsError, InvalidArgumentError, NotFoundError
 
 _log = logging.getLogger("ckptfs")
 
@@ -129,20 +135,23 @@ class CheckpointManager:
         )
         name_format = StandardNameFormat(step_prefix, step_digits)
         self._run = run = Run(Folder(self.root), name_format, allow_unmarked)
-        self._keeper = Keeper(run, Tenure(run), Tidier(run, retention), set())
+        self._keeper = Keeper(run, Tenure(run), Tidier(run, retention), set(), set())
         self._where, self._state_name, self._best = root, state_name, keep_best
         self._alone, self._timeout = alone, timeout
         self._on_preemption, self._skips = on_preemption, if_busy == "skip"
         self._audience = events.Audience(on_event)
-        self._followers: weakref.WeakSet[Follower] = weakref.WeakSet()
+        self._followers: set[Follower] = set()
         self._seat: Seat | None = None
         self._foreseen: _Turn | None = None
         self._pending: PendingSave | None = None
-        self._last_started = 0
+        self._last_started = -1
+        self._stopped_at: int | None = None
+        if on_preemption:
+            board.get().unseated.add(self)
 
     def should_save(self, step: int) -> bool:
         """Tells whether `save` would save this step. The `save` that follows agrees with it."""
-        self._foreseen = turn = self._turn(_step_number(step))
+        self._foreseen = turn = self._turn(step)
         return turn.is_due or turn.stops
 
     def save(
@@ -164,10 +173,12 @@ class CheckpointManager:
         failure of the previous save.
         """
         since = time.monotonic()
-        turn, self._foreseen = self._turn(_step_number(step)), None
+        turn, self._foreseen = self._turn(step), None
         request = _Request(turn.step, tree, items, metrics, metadata, overwrite, since)
         if turn.stops:
             self._save_and_stop(request)
+        elif turn.step == self._stopped_at and not overwrite:
+            pass  # A loop that was told to stop often ends with a forced save of the same step.
         elif turn.is_due or force:
             self._start(request)
         # Processes must all raise on the same call, so together they wait for one that saves.
@@ -258,9 +269,9 @@ class CheckpointManager:
         seconds = None if timeout is None else to_seconds("timeout", timeout)
         first = -1 if after is None else _step_number(after, lowest=-1)
         follower = Follower(self._run, first, max(2.0, to_seconds("lease", lease)))
-        self._followers.add(follower)
 
         def steps() -> Iterator[int]:
+            self._followers.add(follower)
             try:
                 while True:
                     with self._together("follow") as group:
@@ -269,6 +280,7 @@ class CheckpointManager:
                         return
                     yield step
             finally:
+                self._followers.discard(follower)
                 follower.release()
 
         return steps()
@@ -278,6 +290,7 @@ class CheckpointManager:
         self._let_save_end()
         with self._together("set_metrics", number := _step_number(step)) as group:
             values = plain_metrics(metrics)
+            confirm_one_run(self._run, group)
             group.decide(lambda _: self._run.set_metrics(number, values))
 
     def delete(self, step: int) -> None:
@@ -358,17 +371,22 @@ class CheckpointManager:
             if self._pending is None:  # After Ctrl-C the save goes on, and needs the storage.
                 release(self.root, self._where)
             self._leave_seat()
+            board.get().unseated.discard(self)
             board.get().after_close(is_failing)
 
-    def _turn(self, step: int) -> _Turn:
+    def _turn(self, given: object) -> _Turn:
+        with self._failing_together("save"):
+            step = _step_number(given)
         if self._foreseen and self._foreseen.step == step:
             return self._foreseen
         is_joint = self._is_joint()
         if self._seat is None:  # Only now, so that a manager that only reads changes nothing.
             self._seat = board.get().take_seat(self._on_preemption, self._schedule, is_joint)
+            board.get().unseated.discard(self)
         urge = board.get().arrive(self._seat, step)
         is_late = urge is Urge.LATE if is_joint else self._schedule.is_late()
-        is_due = self._schedule.names(step) or is_late
+        with self._failing_together("save", step):
+            is_due = self._schedule.names(step) or is_late
         if is_due and self._skips and urge is not Urge.STOP:
             with self._together("should_save", step) as group:
                 is_due = not group.decide(any, bool(self._pending and not self._pending.done()))
@@ -385,7 +403,7 @@ class CheckpointManager:
             content = step_content(
                 self._state_name, request.tree, request.items, request.metrics, metadata
             )
-            content = replace(content, writer=keeper.tenure.note)
+            content = replace(stored_alike(content, group), writer=keeper.tenure.note_for_step())
             plan = plan_save(folder, content, self._options, group).snapshot()
             name, replaces = group.decide(lambda _: keeper.destination(step, request.overwrite))
             options = replace(self._options, overwrite=replaces)
@@ -408,9 +426,13 @@ class CheckpointManager:
             _log.error("the save before the one for SIGTERM failed: %s", error)
         failure = None
         try:
-            self._start(request)
+            try:
+                self._start(request)
+            except AlreadyExistsError:
+                if request.step != self._last_started:
+                    raise
             self.wait()
-            self.preempted = True
+            self.preempted, self._stopped_at = True, request.step
             _log.warning("saved step %d of %s after SIGTERM", request.step, self.root)
         except Exception as error:
             _log.error(
@@ -421,7 +443,7 @@ class CheckpointManager:
 
     def _delete(self, verb: str, step: int, choose: Callable[[], list[tuple[int, Folder]]]) -> None:
         def delete_all(_: object) -> None:
-            self._keeper.tenure.check(self._run.survey())
+            self._keeper.tenure.check_if_writer(self._run.survey())
             chosen = dict(choose())
             for follower in [each for each in self._followers if each.held in chosen]:
                 follower.release()
@@ -429,11 +451,15 @@ class CheckpointManager:
                 check_deletable(folder)
             for number, folder in reversed(chosen.items()):
                 self._run.forget(folder.name)
+                self._keeper.deleted.add(number)
                 with events.about_step(number):
                     delete(folder)
+            if verb == "rewind":
+                self._keeper.reopen(self._run.survey(), step, math.inf)
 
         with self._together(verb, step) as group:
             self.wait()
+            confirm_one_run(self._run, group)
             group.decide(delete_all)
 
     def _load_options(self, given: dict[str, Any]) -> tuple[bool, LoadOptions]:
@@ -459,13 +485,23 @@ class CheckpointManager:
         """After a resume or a rewind, the steps that it had reached mean nothing."""
         if self._seat:
             board.get().leave(self._seat)
-        self._seat = self._foreseen = None
+        self._seat = self._foreseen = self._stopped_at = None
 
     def _is_joint(self) -> bool:
         return not self._alone and is_distributed()
 
     def _observed(self) -> contextlib.AbstractContextManager[None]:
         return events.told_to(self._audience, self.root)
+
+    @contextlib.contextmanager
+    def _failing_together(self, verb: str, *step: int) -> Iterator[None]:
+        """For work that decides whether there is an operation. The others may be waiting in one."""
+        try:
+            yield
+        except Exception:
+            operation = Operation(verb if step else "", step, str(self.root))
+            with join_group(operation, alone=self._alone, timeout=self._timeout).preparing():
+                raise
 
     @contextlib.contextmanager
     def _together(self, verb: str, *step: int, alone: bool = False) -> Iterator[Group]:

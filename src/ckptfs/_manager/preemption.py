@@ -25,6 +25,8 @@ from ckptfs._runtime.service import is_distributed, process_index
 from ckptfs._storage.forks import ProcessLocal
 
 _STOP = "SIGTERM"  # Any other reason for a roll call is the key of a manager whose time has come.
+_JOINT, _ALONE = "joint", "alone"
+_MOST_REPEATS = 3  # After which a loop whose step does not rise is not waited for.
 
 
 class Urge(enum.Enum):
@@ -37,12 +39,15 @@ class Urge(enum.Enum):
 @dataclass(eq=False)
 class Seat:
     key: str
+    """A joint manager has the same on every process."""
     reaction: str | None
     """The manager's `on_preemption`."""
     shared_schedule: Schedule | None
     steps: collections.deque[int] = field(default_factory=lambda: collections.deque(maxlen=2))
     turns: collections.deque[int] = field(default_factory=lambda: collections.deque([0] * 3, 3))
-    """When it was last called, in calls of any manager."""
+    """When it came to each of its last steps, on a clock that all seats advance."""
+    step_count: int = 0
+    calls_since_signal: int = 0
     has_stopped: bool = False
 
     def keeps_pace_with(self, other: Seat) -> bool:
@@ -53,45 +58,50 @@ class Seat:
 class Board:
     def __init__(self) -> None:
         self.lock = threading.RLock()
+        self.unseated: weakref.WeakSet[object] = weakref.WeakSet()
+        """Managers that are open, and have yet to be called."""
         self._seats: weakref.WeakSet[Seat] = weakref.WeakSet()
-        self._sigterm = Sigterm(lambda: any(seat.reaction for seat in list(self._seats)))
+        self._sigterm = Sigterm(lambda: bool(self._watchers()))
         self._roll_call: RollCall | None = None
-        self._keys = {kind: itertools.count() for kind in ("joint", "alone")}
+        self._keys = {kind: itertools.count() for kind in (_JOINT, _ALONE)}
         self._turns = itertools.count(1)
         self._closed: Steps = {}
-        """Where managers that are closed had got to. Another process may not be there yet."""
+        """Where joint managers had got to when they closed. Another process may be behind."""
         self._stop_bars: Steps | None = None
         self._late_bars: Steps = {}
-        self._signal_turn = 0
         self._stopped: list[tuple[str | None, Exception | None]] = []
 
     def take_seat(self, reaction: str | None, schedule: Schedule, is_joint: bool) -> Seat:
-        kind = "joint" if is_joint else "alone"
-        shared = schedule if is_joint and schedule.has_interval else None
-        seat = Seat(f"{kind} {next(self._keys[kind])}", reaction, shared)
+        kind = _JOINT if is_joint else _ALONE
+        key = f"{kind} {next(self._keys[kind])}" + ("" if is_joint else f" of {process_index()}")
+        seat = Seat(key, reaction, schedule if is_joint and schedule.has_interval else None)
         with self.lock:
             self._seats.add(seat)
-            if (reaction or shared) and is_distributed() and self._roll_call is None:
+            if (reaction or seat.shared_schedule) and is_distributed() and not self._roll_call:
                 self._roll_call = RollCall(self)
         return seat
 
     def arrive(self, seat: Seat, step: int) -> Urge:
-        """Notes a call, and says whether it must save."""
+        """Notes a call, and says whether it must save. May raise what `note_stop` held back."""
         if seat.reaction:
             self._sigterm.catch()
-        if seat.has_stopped:
-            self._conclude()  # The loop has come round, so no other manager is coming.
         with self.lock:
             is_alone = self._roll_call is None
             if is_alone and self._sigterm.has_arrived and self._stop_bars is None:
                 self.obey(_STOP, self.judge(_STOP, [self.report()]))
-            seat.steps.append(step)
-            seat.turns.append(next(self._turns))
+            if is_new := not seat.steps or step != seat.steps[-1]:
+                seat.steps.append(step)
+                seat.turns.append(next(self._turns))
+                seat.step_count += 1
             if seat.reaction and self._stop_bars is not None and not seat.has_stopped:
-                is_stuck = is_alone and seat.turns[1] > self._signal_turn  # Its steps do not rise.
+                seat.calls_since_signal += 1
+                is_stuck = is_alone and seat.calls_since_signal > _MOST_REPEATS
                 if is_stuck or step > self._stop_bars.get(seat.key, -1):
                     return Urge.STOP
-            return Urge.LATE if step > self._late_bars.get(seat.key, step) else Urge.NONE
+            urge = Urge.LATE if step > self._late_bars.get(seat.key, step) else Urge.NONE
+        if is_new and seat.has_stopped:
+            self._conclude_unless_awaiting(seat)
+        return urge
 
     def note_save(self, seat: Seat, step: int) -> None:
         with self.lock:
@@ -102,34 +112,35 @@ class Board:
         """Follows the save that `Urge.STOP` asked for. May raise `SystemExit`, or a failure."""
         seat.has_stopped = True
         self._stopped.append((seat.reaction, failure))
-        others = (other for other in list(self._seats) if other.reaction and not other.has_stopped)
-        if not any(other.keeps_pace_with(seat) for other in others):
-            self._conclude()
+        # On the loop's first turn, nothing tells yet which other managers are part of it.
+        if seat.step_count > 1 or not self.unseated:
+            self._conclude_unless_awaiting(seat)
 
     def leave(self, seat: Seat) -> None:
         with self.lock:
             self._seats.discard(seat)
-            if self._roll_call and seat.steps:
+            if seat.key.startswith(_JOINT) and seat.steps:
                 self._closed[seat.key] = seat.steps[-1]
 
     def after_close(self, is_failing: bool) -> None:
         """Passes on a signal that is still held back, unless an error is ending the program."""
-        is_last = not any(seat.reaction for seat in list(self._seats))
-        if is_last:
+        if is_last := not self._watchers():
             self._sigterm.release()
         if self._stopped and not is_failing:
             self._conclude()
-        elif is_last and self._roll_call is None and self._sigterm.has_arrived:
-            self._reset()
+        elif is_last and self._sigterm.has_arrived:
+            is_alone = self._roll_call is None
+            if is_alone:
+                self._reset()
+            # Only some processes of a job may know of it yet, and all must end alike.
             if not is_failing:
-                self._sigterm.pass_on()
+                self._sigterm.pass_on() if is_alone else self._sigterm.dismiss()
 
     def reason_to_call(self) -> str | None:
         with self.lock:
-            seats = list(self._seats)
-        is_watching = self._stop_bars is None and any(seat.reaction for seat in seats)
-        if is_watching and self._sigterm.has_reached_any_process():
-            return _STOP
+            seats, is_watching = list(self._seats), self._stop_bars is None and self._watchers()
+            if is_watching and self._sigterm.has_reached_any_process():
+                return _STOP
         for seat in seats if process_index() == 0 else ():
             schedule = seat.shared_schedule
             if schedule and seat.key not in self._late_bars and schedule.is_late():
@@ -137,53 +148,81 @@ class Board:
         return None
 
     def report(self) -> tuple[Steps, Steps]:
-        """Each manager's last step, and the last of any that is one call ahead in the same turn."""
+        """Each manager's last step, and the last of any that is one call ahead in the same turn.
+
+        The manager that has seen the most steps comes first.
+        """
         seats = [seat for seat in list(self._seats) if seat.steps]
+        seats.sort(key=lambda seat: (-seat.step_count, seat.key))
         own = {seat.key: seat.steps[-1] for seat in seats}
         ahead = {
             seat.key: max(other.steps[-1] for other in seats if seat.steps[-1] in other.steps)
             for seat in seats
         }
-        return self._closed | own, self._closed | ahead
+        return own | self._closed, ahead | self._closed
 
     def judge(self, reason: str, reports: Sequence[tuple[Steps, Steps]]) -> Steps:
         if reason != _STOP:
             return {reason: max(own.get(reason, -1) for own, _ in reports)}
+        steps = [ahead for _, ahead in reports if ahead]
         bars: Steps = {}
-        for _, ahead in reports:
+        for ahead in steps:
             bars |= {key: max(step, bars.get(key, step)) for key, step in ahead.items()}
+        # With no joint manager to go by, each process's busiest is taken to count the same steps.
+        busiest = [key for ahead in steps if (key := next(iter(ahead))).startswith(_ALONE)]
+        if len(busiest) == len(steps) and not _is_any_joint_level(steps):
+            bars |= dict.fromkeys(busiest, max(map(bars.__getitem__, busiest), default=0))
         # Managers that are level on one process stay level. The second pass spreads what the
         # first has raised.
-        for _, ahead in [*reports] * 2:
+        for ahead in steps * 2:
             for key, step in ahead.items():
                 bars[key] = max(bars[other] for other in ahead if ahead[other] == step)
         return bars
 
     def obey(self, reason: str, verdict: Steps) -> None:
-        if reason == _STOP:
-            self._stop_bars, self._signal_turn = verdict, next(self._turns)
-            if not self._sigterm.has_arrived:
-                self._sigterm.note_arrival("a process of this job")
-        else:
+        if reason != _STOP:
             self._late_bars |= verdict
+            return
+        self._stop_bars = verdict
+        if not self._sigterm.has_arrived:
+            self._sigterm.note_arrival("a process of this job")
+
+    def _watchers(self) -> list[Seat]:
+        return [seat for seat in list(self._seats) if seat.reaction]
+
+    def _conclude_unless_awaiting(self, seat: Seat) -> None:
+        if not any(
+            other.keeps_pace_with(seat) for other in self._watchers() if not other.has_stopped
+        ):
+            self._conclude()
 
     def _conclude(self) -> None:
         if not (stopped := self._stopped):
             return
         self._stopped = []
         if failures := [failure for _, failure in stopped if failure]:
-            for seat in list(self._seats):  # A loop that goes on gets to try again.
+            for seat in self._watchers():  # A loop that goes on gets to try again.
                 seat.has_stopped = False
             raise failures[0]
-        if self._roll_call is None:
-            self._reset()
+        self._reset()
         exits = any(reaction == "exit" for reaction, _ in stopped)
         self._sigterm.pass_on() if exits else self._sigterm.dismiss()
 
     def _reset(self) -> None:
-        self._sigterm.has_arrived, self._stop_bars, self._stopped = False, None, []
-        for seat in list(self._seats):
-            seat.has_stopped = False
+        with self.lock:
+            self._sigterm.await_another()
+            self._stop_bars, self._stopped = None, []
+            for seat in self._watchers():
+                seat.has_stopped, seat.calls_since_signal = False, 0
+
+
+def _is_any_joint_level(reports: Sequence[Steps]) -> bool:
+    """Whether a joint manager keeps step with some process's busiest."""
+    return any(
+        key.startswith(_JOINT) and step == next(iter(steps.values()))
+        for steps in reports
+        for key, step in steps.items()
+    )
 
 
 board = ProcessLocal(Board)

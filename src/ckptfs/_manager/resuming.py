@@ -6,7 +6,7 @@ keep what they have, to look again because the step went away, or to pass it ove
 
 import warnings
 from collections.abc import Callable, Iterator
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, Generic, NamedTuple, NoReturn, TypeVar
 
 from ckptfs._api.verify import verify
 from ckptfs._commit import foreign, names
@@ -54,7 +54,7 @@ class LatestStep:
 
     def load(self, load: Callable[[Selection], T]) -> Loaded[T] | None:
         tries = 0
-        while (choice := self._group.decide(self._choose)) is not None:
+        while (choice := self._group.decide(self._choose) or self._ask_the_others()) is not None:
             number, name = choice
             error: Exception | None = None
             try:
@@ -87,6 +87,18 @@ class LatestStep:
         self._chosen = found = found or next(unmarked, None)
         return (found.number, found.folder.name) if found else None
 
+    def _ask_the_others(self) -> Any:
+        """A leader with no step may merely lack the mount, or have a typing error in its path."""
+        if self._passed or self._group.size == 1:
+            return None
+
+        def look_again(others_see_one: list[bool]) -> tuple[int, str] | None:
+            if any(others_see_one):
+                return self._choose(None) or self._refuse(None)
+            return None
+
+        return self._group.decide(look_again, self._run.latest()[0] is not None)
+
     def _judge(self, outcomes: list[Any]) -> tuple[str, str]:
         assert self._chosen
         number, folder, before = self._chosen
@@ -118,11 +130,26 @@ class LatestStep:
         self._passed[number] = text
         self._damaged.add(number)
 
-    def _refuse(self, _: object) -> None:
-        raise ProcessError(
-            f"the processes see different checkpoints in {self._run.root}. All must use the same "
-            "place, on storage that they share"
-        )
+    def _refuse(self, _: object) -> NoReturn:
+        raise _different_runs(self._run)
+
+
+def confirm_one_run(run: Run, group: Group) -> None:
+    """Processes that spell the root differently must at least see the same latest step."""
+    # A mounted bucket may show each of them another moment.
+    is_cached = run.root.path_on_disk is not None and not run.root.capabilities.atomic_rename
+    if group.decide(lambda roots: len(set(roots)) > 1 and not is_cached, str(run.root)):
+        latest, _ = run.latest()
+        seen = latest and [latest.number, digest(latest.status.marker or b"")]
+        if group.decide(lambda offers: any(offer != offers[0] for offer in offers), seen):
+            raise _different_runs(run)
+
+
+def _different_runs(run: Run) -> ProcessError:
+    return ProcessError(
+        f"the processes see different checkpoints in {run.root}. All must use the same place, on "
+        "storage that they share"
+    )
 
 
 def _is_good(folder: Folder) -> bool:

@@ -19,7 +19,7 @@ _log = logging.getLogger("ckptfs")
 
 _MOST_LOOKS = 20
 _CHANGES = ".ckptfs-changes"
-"""Holds an empty file with a new name for each step whose metrics have been set. So one listing
+"""Holds an empty file with a new name for each step whose metrics have changed. So one listing
 tells every manager which of the metrics that it remembers are out of date."""
 
 
@@ -177,9 +177,12 @@ class Run:
         if inspect(folder).state is not status.state:
             folder.delete(names.LATER_METRICS)
             raise NotFoundError(f"{folder} went away while its metrics were being set")
+        self.announce_change(folder.name)
+
+    def announce_change(self, step_name: str) -> None:
         changes = self.root / _CHANGES
-        earlier = [name for name in changes.children() if name.rpartition(".")[0] == folder.name]
-        changes.write(f"{folder.name}.{names.new_attempt()}", b"")
+        earlier = [name for name in changes.children() if name.rpartition(".")[0] == step_name]
+        changes.write(f"{step_name}.{names.new_attempt()}", b"")
         changes.delete(*earlier)
 
     def drop_changes_of_deleted_steps(self, listing: Listing, deleted: Collection[str]) -> None:

@@ -2,6 +2,7 @@
 
 import contextlib
 import datetime
+import itertools
 import logging
 import os
 import signal
@@ -27,23 +28,35 @@ class Sigterm:
         self.has_arrived = False
         self._is_wanted = is_wanted
         self._previous: Any = None
+        self._notice, self._notices = _NOTICE, itertools.count()
         self._is_installed = self._has_warned = self._lets_through = False
         _instances.add(self)
 
     def catch(self) -> None:
         """Installs a handler where JAX has none, or says that it cannot."""
-        if self._is_installed or _jax_catches_it():
-            return
-        if threading.current_thread() is threading.main_thread():
+        if self._is_installed:
+            if signal.getsignal(signal.SIGTERM) != self._handle:
+                self._warn(
+                    "a handler was installed over the CheckpointManager's, and may not call it. "
+                    "Install yours before the first save"
+                )
+        elif self._notice == _NOTICE and _jax_catches_it():
+            pass
+        elif threading.current_thread() is threading.main_thread():
             self._previous, self._is_installed = signal.signal(signal.SIGTERM, self._handle), True
             self._lets_through = False
-        elif not self._has_warned:
-            self._has_warned = True
-            _log.warning(
-                "SIGTERM will end this process without a save: only the main thread can catch a "
-                "signal, and the CheckpointManager runs in another. Call its should_save once from "
-                "the main thread first, or pass on_preemption=None"
+        else:
+            self._warn(
+                "only the main thread can catch a signal, and the CheckpointManager runs in "
+                "another. Call its should_save once from the main thread first, or pass "
+                "on_preemption=None"
             )
+
+    def await_another(self) -> None:
+        """JAX tells of one signal only, so any later one has a key of ours."""
+        self.has_arrived = False
+        if service.is_distributed():
+            self._notice = f"ckptfs/sigterm/{next(self._notices)}"
 
     def release(self) -> None:
         # A handler that was installed later may call ours, which then passes the signal on.
@@ -55,8 +68,8 @@ class Sigterm:
     def has_reached_any_process(self) -> bool:
         keys = service.Keys("")
         if self.has_arrived:
-            keys.put_new(_NOTICE, datetime.datetime.now(datetime.UTC).isoformat().encode())
-        elif keys.get(_NOTICE) is not None:
+            keys.put_new(self._notice, datetime.datetime.now(datetime.UTC).isoformat().encode())
+        elif keys.get(self._notice) is not None:
             self.note_arrival("a process of this job")
         return self.has_arrived
 
@@ -90,6 +103,11 @@ class Sigterm:
         if service.is_initialized():
             with contextlib.suppress(ProcessError):
                 self.has_reached_any_process()  # So that JAX hears of it too.
+
+    def _warn(self, why: str) -> None:
+        if not self._has_warned:
+            self._has_warned = True
+            _log.warning("SIGTERM may end this process without a save: %s", why)
 
     def note_arrival(self, whom: str) -> None:
         self.has_arrived = True

@@ -21,11 +21,17 @@ _STEPS_CHECKED = 3
 class Tenure:
     def __init__(self, run: Run) -> None:
         self._run, self._since, self._has_resumed = run, time.time(), False
+        self._has_saved = False
         self._writers: dict[Pointer, tuple[float, bool]] = {}
 
-    @property
-    def note(self) -> JsonValue:
+    def note_for_step(self) -> JsonValue:
+        self._has_saved = True
         return {"since": self._since, "resumed": self._has_resumed}
+
+    def check_if_writer(self, listing: Listing) -> None:
+        """An evaluator that only deletes is not a job, so nothing replaces it."""
+        if self._has_resumed or self._has_saved:
+            self.check(listing)
 
     def take_over(self) -> None:
         earlier = [since + 1e-3 for _, since, _ in self._newest_writers(self._run.survey())]

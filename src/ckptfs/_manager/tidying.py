@@ -6,7 +6,7 @@ looks into more than a few steps of a long run, unless retention needs the metri
 
 import logging
 import time
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 
 from ckptfs._commit import names
 from ckptfs._commit.cleanup import DEFAULT_AGE, Cleaner
@@ -32,7 +32,8 @@ class Tidier:
         self._unsettled: set[str] | None = None
         """The steps in which a save or a deletion was seen to be unfinished."""
         self._whole: set[str] = set()
-        self._not_steps: set[str] = set()
+        self._not_steps: dict[str, int] = {}
+        """For how many saves each such folder has been none. It may yet become a step."""
         self._stuck: set[str] = set()
         self._reported: set[tuple[str, str]] = set()
 
@@ -42,20 +43,18 @@ class Tidier:
         self._unsettled = {*self._unsettled, destination} & listing.folders.keys()
         self._clear_abandoned(listing, _SILENCE_SECONDS)
 
-    def make_room_urgently(self) -> None:
-        """After the storage refused a write: listens for heartbeats, and waits for no more."""
-        try:
-            listing = self._run.survey()
-        except CkptfsError:
-            return
-        if listing.temporary or self._unsettled:
-            time.sleep(_SILENCE_WHEN_FULL)
-            self._clear_abandoned(listing, _SILENCE_WHEN_FULL)
+    def make_room_urgently(self) -> bool:
+        """After a refused write: listens for heartbeats, and tells whether anything went."""
+        listing = self._run.survey()
+        if not (listing.temporary or self._unsettled):
+            return False
+        time.sleep(_SILENCE_WHEN_FULL)
+        return self._clear_abandoned(listing, _SILENCE_WHEN_FULL)
 
-    def _clear_abandoned(self, listing: Listing, silence: float) -> None:
+    def _clear_abandoned(self, listing: Listing, silence: float) -> bool:
         unsettled = self._unsettled = self._unsettled or set()
 
-        def clear(name: str) -> None:
+        def clear(name: str) -> bool:
             folder = self._run.root.with_retries(10) / name
             # Orbax's saves have no heartbeat.
             is_orbax = names.is_temporary(name) and not names.attempts_naming(name)
@@ -64,16 +63,18 @@ class Tidier:
                     unsettled.discard(name)
                 elif not folder.is_link():
                     age = DEFAULT_AGE.total_seconds() if is_orbax else silence
-                    Cleaner(age, dry_run=False).clean(folder)
+                    return bool(Cleaner(age, dry_run=False).clean(folder))
             except CkptfsError as error:
                 self._report(name, "debris", f"{folder} could not be cleaned up: {error}")
+            return False
 
-        self._run.root.map(clear, sorted({*unsettled, *listing.temporary}))
+        return any(self._run.root.map(clear, sorted({*unsettled, *listing.temporary})))
 
     def expire(self, listing: Listing, saved: str, damaged: Collection[int]) -> None:
         self._run.forget(saved)
         self._whole = {*self._whole, saved} & listing.folders.keys()
-        self._not_steps = self._not_steps & listing.folders.keys() - {saved}
+        others = listing.folders.keys() - {saved}
+        self._not_steps = {name: n + 1 for name, n in self._not_steps.items() if name in others}
         self._stuck &= listing.folders.keys()
         removed, outages = [], 0
         # Those that failed before go last, so that an outage cannot be blamed on them.
@@ -99,12 +100,27 @@ class Tidier:
         retention = self._retention
         if retention.keeps_all:
             return []
-        steps = {n: s for n, s in listing.folders.items() if s not in damaged}
-        infos = {
-            name: StepInfo(step) for name, step in steps.items() if name not in self._not_steps
+        # A folder that is no step is looked at again after 1, 2, 4, ... saves.
+        steps = {
+            name: step
+            for name, step in listing.folders.items()
+            if step not in damaged and self._not_steps.get(name, 0).bit_count() <= 1
         }
-        if retention.needs_metrics:
-            infos = self._run.infos(listing, infos)
+        if not retention.needs_metrics:
+            return self._outranked(listing, {name: StepInfo(step) for name, step in steps.items()})
+        infos = self._run.infos(listing, steps)
+        for name in steps.keys() - infos.keys():
+            self._may_be_kept(listing, name)  # Which notes what it is instead.
+        if expired := self._outranked(listing, infos):
+            # Their metrics may have been read while they were still being copied in.
+            for name in expired:
+                self._run.forget(name)
+            if (fresh := self._run.infos(listing, infos)) != infos:
+                return self._outranked(listing, fresh)
+        return expired
+
+    def _outranked(self, listing: Listing, steps: Mapping[str, StepInfo]) -> list[str]:
+        retention, infos = self._retention, dict(steps)
         by_name = retention.by_name(list(infos.values()))
         # Only a whole checkpoint may take one of the places that push other steps out.
         while True:
@@ -117,6 +133,7 @@ class Tidier:
                 self._report("", "unranked", f"no step of {self._run.root} is removed: {why}")
                 return []
             kept = [name for name, info in infos.items() if info.step in by_rank]
+            kept = kept if retention.needs_metrics else kept[-_NEWEST_SEARCHED:]
             verdicts = self._run.root.map(lambda name: self._may_be_kept(listing, name), kept)
             if all(verdicts):
                 return expired
@@ -138,8 +155,8 @@ class Tidier:
         if name in self._whole:
             return True
         _, folder, status = self._run.look(listing, name)
-        if status.state is State.OTHER:
-            self._not_steps.add(name)
+        if status.state in (State.OTHER, State.ABSENT):
+            self._not_steps.setdefault(name, 0)
         elif status.state is State.UNFINISHED and self._unsettled is not None:
             self._unsettled.add(name)
         elif status.state is State.COMMITTED:
@@ -149,6 +166,7 @@ class Tidier:
                 is_whole = False
             if is_whole:
                 self._whole.add(name)
+                self._not_steps.pop(name, None)
             else:
                 self._report(
                     name,

@@ -3,6 +3,7 @@
 import copy
 import json
 import re
+import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -79,7 +80,10 @@ def as_dict(label: str, given: object) -> dict[str, Any]:
 
 
 def has_state(item: object) -> bool:
-    return all(callable(getattr(type(item), name, None)) for name in ("get_state", "set_state"))
+    """Whether it is like an iterator. A pytree node with the same methods is still a tree."""
+    if not all(callable(getattr(type(item), name, None)) for name in ("get_state", "set_state")):
+        return False
+    return "jax" not in sys.modules or bool(sys.modules["jax"].tree_util.all_leaves([item]))
 
 
 def _as_file(item: object, state: object) -> bytes | None:

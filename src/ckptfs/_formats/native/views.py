@@ -12,6 +12,7 @@ import numpy as np
 from fastcrc.crc32 import iscsi as crc32c
 
 from ckptfs._commit import names
+from ckptfs._commit.foreign import FILES_HANDLER
 from ckptfs._commit.record import FORMAT_VERSION, Draft
 from ckptfs._formats.base import METRICS_ITEM
 from ckptfs._formats.native.plan import TreePlan
@@ -26,7 +27,6 @@ _HANDLERS = "orbax.checkpoint._src.handlers."
 _TREE_HANDLER = _HANDLERS + "standard_checkpoint_handler.StandardCheckpointHandler"
 _JSON_HANDLER = _HANDLERS + "json_checkpoint_handler.JsonCheckpointHandler"
 _GRAIN_HANDLER = "grain._src.python.checkpoint.handler.CheckpointHandler"
-_FILES_HANDLER = "ckptfs.Files"  # Orbax has none for plain files.
 _EMPTY = {
     type(None): "None",
     Fields: "None",
@@ -104,7 +104,7 @@ def checkpoint_views(
     for name in (*json_items, *files, *by_process):
         views[f"{name}/{names.MARKER}"] = names.ITEM_MARKER_TEXT
     handlers = dict.fromkeys(draft.items, _TREE_HANDLER) | dict.fromkeys(json_items, _JSON_HANDLER)
-    handlers |= dict.fromkeys(by_process, _GRAIN_HANDLER) | dict.fromkeys(files, _FILES_HANDLER)
+    handlers |= dict.fromkeys(by_process, _GRAIN_HANDLER) | dict.fromkeys(files, FILES_HANDLER)
     handlers |= {item: name for item, name in named_handlers.items() if item in handlers}
     metadata, now = draft.info.get("metadata"), time.time_ns()
     views[names.CHECKPOINT_METADATA] = to_json(
