@@ -137,3 +137,8 @@ def test_names_the_extra_when_the_sdk_is_missing():
     script = "import sys, ckptfs; sys.modules['azure'] = None; ckptfs.locate('az://runs/a')"
     result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert "pip install 'ckptfs[azure]'" in result.stderr
+
+
+def test_a_locations_text_keeps_the_container():
+    url = "abfs://runs@team.dfs.core.windows.net/a"
+    assert (ckptfs.locate(url) / "7").url == f"{url}/7"

@@ -19,6 +19,8 @@ _CHAIN = re.compile(
     re.IGNORECASE,
 )
 _CUT_PASSWORD = re.compile(r"[^:]*://(?:[^/?]*@)?[^/?@:\[]*:(?![0-9]*[/?])[^/?@]*[/?][^@]*@")
+# In Azure's `container@account`, what looks like a user says where the data is.
+_CONTAINER_AS_USER = frozenset({"abfs", "abfss", "az", "wasb", "wasbs"})
 _HOST_AND_PORT = re.compile(r"(?:\[(.*)\]|([^:]*))(?::(.*))?", re.DOTALL)
 
 
@@ -82,6 +84,8 @@ class Url:
     def __str__(self) -> str:
         """The URL without its user and password, and with only the options known to be harmless."""
         host = self.authority.rpartition("@")[2]
+        if self.user and self.scheme.rpartition("+")[2] in _CONTAINER_AS_USER:
+            host = f"{_encode(self.user)}@{host}"
         path = quote(self.path, errors="surrogateescape") if self.scheme == "file" else self.path
         query = "&".join(
             f"{_encode(name)}={_encode(value)}"
