@@ -467,6 +467,8 @@ def test_what_the_first_release_abandoned_is_still_removed(tmp_path):
     doomed = {f"d/{a}.0.0.data": b"x", "_sharding": b"{}"}
     listed = json.dumps({"time": 1.7e9, "names": [*doomed]}).encode()
     plant(ckptfs.locate(tmp_path / "deleted"), doomed | {f"{b}.pending": listed})
+    for file in (tmp_path / "deleted").rglob("*"):
+        os.utime(file, (1.7e9, 1.7e9))  # New files under an old list may be a restore.
     ckptfs.cleanup(tmp_path)
     assert os.listdir(tmp_path) == ["whole"] and stored(tmp_path / "whole") == 1
     assert debris.keys().isdisjoint(files(ckptfs.locate(tmp_path / "whole")))
