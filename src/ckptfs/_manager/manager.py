@@ -472,9 +472,10 @@ class CheckpointManager:
     ) -> PyTree:
         if options.item is None:
             kinds, usual = found.source.kinds, (self._state_name, "state", "pytree")
-            options = replace(
-                options, item=next((n for n in usual if kinds.get(n) is Kind.TREE), None)
-            )
+            # A state that was lost is an error, and no other tree may stand in for it.
+            is_lost = self._state_name != "default" and kinds.get(self._state_name) is Kind.OPAQUE
+            trees = (name for name in usual if is_lost or kinds.get(name) is Kind.TREE)
+            options = replace(options, item=next(trees, None))
         return load_selection(found, target, options, tally, self._alone)
 
     def _let_save_end(self) -> None:

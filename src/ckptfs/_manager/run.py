@@ -6,10 +6,11 @@ import logging
 from collections.abc import Collection, Iterator, Mapping
 from typing import NamedTuple
 
-from ckptfs._commit import foreign, later_metrics, names
+from ckptfs._commit import later_metrics, names
 from ckptfs._commit.status import State, Status, examine, inspect
 from ckptfs._commit.steps import NameFormat, Step
 from ckptfs._formats.detect import summarize
+from ckptfs._formats.members import holds_one
 from ckptfs._manager.retention import Best, StepInfo, explain_unranked, ranked
 from ckptfs._model.documents import JsonValue
 from ckptfs._storage.folder import Folder
@@ -66,7 +67,7 @@ class Run:
     def look(self, listing: Listing, name: str) -> Step:
         if name in listing.folders:
             return Step(listing.folders[name], self.root / name, examine(self.root / name))
-        state = State.COMMITTED if foreign.is_msgpack_tree(self.root, name) else State.OTHER
+        state = State.COMMITTED if holds_one(self.root / name) else State.OTHER
         return Step(listing.files[name], self.root / name, Status(state))
 
     def counts(self, step: Step, allow_unmarked: bool | None = None) -> bool:

@@ -19,6 +19,7 @@ from ckptfs._model.documents import JsonValue, expect_shallow, expect_time, pars
 from ckptfs._model.items import count_processes
 from ckptfs._model.report import Problem, Report
 from ckptfs._model.zarr_metadata import ArrayMetadata
+from ckptfs._storage.base import Entry
 from ckptfs._storage.folder import Folder
 from ckptfs._storage.location import commits_by_rename
 from ckptfs.errors import (
@@ -116,6 +117,8 @@ class _Source(base.Source):
         inside = self.folder.map(lambda item: foreign.visible(self.folder / item), items)
         self._children, self._handlers, kinds = {}, {}, dict[Item, Kind]()
         for item, children in zip(items, inside, strict=True):
+            if recorded and item not in recorded and names.CHECKPOINT_METADATA in children:
+                continue  # A checkpoint of its own, that somebody saved inside this one.
             handler = handlers.handler_of(recorded.get(item), children)
             if handlers.is_missing(self.folder / item, children, handler):
                 self._missing.append(item)
@@ -135,6 +138,11 @@ class _Source(base.Source):
     @property
     def own_items(self) -> Collection[Item]:
         return [item for item in self.kinds if item in self._recorded or not self._recorded]
+
+    def is_whole(self, listing: Mapping[str, Entry]) -> bool:
+        # Orbax marks a step whenever it marks its items, so a copy is still bringing that marker.
+        is_marked = any(f"{item}/{names.MARKER}" in listing for item in self._recorded)
+        return (names.MARKER in listing or not is_marked) and super().is_whole(listing)
 
     @property
     def saved_metrics(self) -> JsonValue:
