@@ -61,7 +61,7 @@ def fill(wanted: Sequence[Wanted], budget: int, progress: Progress = None) -> li
     arrays: dict[Wanted, PyTree] = {}
     with reporting(progress, total, "Loading") as advance, _transfers(orders):
         for batch in _batches(orders, budget) if is_staged else [orders]:
-            regions = [(order.wanted.ref, region) for order in batch for region in order.regions]
+            regions = ((order.wanted.ref, region) for order in batch for region in order.regions)
             values = iter(read_regions(regions, budget, advance))
             arrays.update((order.wanted, _finish(order, values)) for order in batch)
             del values  # Before the next batch is read.

@@ -199,6 +199,7 @@ class _Matcher:
     def _add(
         self, ref: ArrayRef, jax: AsJax | None, path: Path, loaded: _Loaded = _AS_IT_IS
     ) -> _Loaded:
+        path = ref.leaf.path if path == ref.leaf.path else path  # One object less for each array.
         self.wanted.append(Wanted(ref, None if self._allows.as_numpy else jax, path))
         return loaded
 

@@ -5,9 +5,9 @@ rounds, each with as many blocks as its scratch memory allows. A chunk is fetche
 serves every final buffer that wants it, and is kept for later rounds while the budget has room.
 """
 
+import functools
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from functools import partial
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
@@ -35,16 +35,22 @@ _Wanting: TypeAlias = tuple[StoredRef, list[Destination]]
 
 
 def read_regions(
-    wanted: Sequence[tuple[ArrayRef, Region]],
+    wanted: Iterable[tuple[ArrayRef, Region]],
     memory_budget: int = DEFAULT_MEMORY_BUDGET,
     advance: _Advance = lambda nbytes: None,
 ) -> list[Array]:
     """Reads many regions at once, so that each chunk is fetched once and requests are merged."""
-    shapes = [(grid.shape_of(region), ref.dtype) for ref, region in wanted]
-    outs = allocate(shapes, wanted[0][0].where) if wanted else []
+    # With thousands of arrays, each small object that lives on costs garbage collections.
+    shape_of = functools.cache(lambda region, dtype: (grid.shape_of(region), dtype))
+    refs, regions, shapes = [], [], []
+    for ref, region in wanted:
+        refs.append(ref)
+        regions.append(region)
+        shapes.append(shape_of(region, ref.dtype))
+    outs = allocate(shapes, refs[0].where) if refs else []
     final, tasks = _Landings(), []
     most_scratch = max(memory_budget // 2, _LEAST_SCRATCH_BYTES)
-    for (ref, region), out in zip(wanted, outs, strict=True):
+    for ref, region, out in zip(refs, regions, outs, strict=True):
         if type(ref) is StoredRef:
             final.add(ref, region, out)
             continue
@@ -86,7 +92,7 @@ class _Landings:
                 for part in need.pieces:
                     for end in resolve(part, need.dtype):
                         yield from self.prepare(end, scratch)
-            yield partial(ref.compute, region, inputs, view(buffer))
+            yield functools.partial(ref.compute, region, inputs, view(buffer))
 
     def by_chunk(self) -> dict[ChunkId, _Wanting]:
         """The same, cut where the chunks end."""
