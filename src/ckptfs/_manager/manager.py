@@ -2,16 +2,13 @@
 
 from __future__ import annotations
 
-import contextlib
 import datetime
-import logging
 import math
-import operator
 import time
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
 from ckptfs._chunks.reader import DEFAULT_MEMORY_BUDGET
 from ckptfs._commit.delete import check_deletable, delete
@@ -19,19 +16,18 @@ from ckptfs._commit.steps import StandardNameFormat
 from ckptfs._formats.base import Kind, Selection
 from ckptfs._formats.detect import find
 from ckptfs._manager import run_metadata
+from ckptfs._manager.calls import Calls, step_number
 from ckptfs._manager.following import Follower
 from ckptfs._manager.items import (
     check_resumable,
     plain_metrics,
     read_state,
-    step_content,
-    stored_alike,
 )
-from ckptfs._manager.preemption import Seat, Urge, board
 from ckptfs._manager.resuming import LatestStep, confirm_one_run, earlier_work
 from ckptfs._manager.retention import Best, Retention, StepInfo
 from ckptfs._manager.run import Run
-from ckptfs._manager.saving import Keeper, StepJob
+from ckptfs._manager.saver import Habits, Request, Saver
+from ckptfs._manager.saving import Keeper
 from ckptfs._manager.schedule import Schedule
 from ckptfs._manager.tenure import Tenure
 from ckptfs._manager.tidying import Tidier
@@ -39,36 +35,13 @@ from ckptfs._model.arguments import check_choice, check_function, to_seconds
 from ckptfs._model.tree import PyTree
 from ckptfs._progress import Progress
 from ckptfs._reading.load import LoadOptions, load_selection
-from ckptfs._runtime.group import DEFAULT_TIMEOUT, Group, join_group
-from ckptfs._runtime.meeting import Operation
-from ckptfs._runtime.service import is_distributed
+from ckptfs._runtime.group import DEFAULT_TIMEOUT
 from ckptfs._storage import events
 from ckptfs._storage.folder import Folder
 from ckptfs._storage.location import Location, Where, locate, release
-from ckptfs._writing.background import PendingSave, start, wait_for_saves
 from ckptfs._writing.items import check_item_name
-from ckptfs._writing.plan import check_options, own_metadata, plan_save
-from ckptfs.errors import AlreadyExistsError, InvalidArgumentError, NotFoundError
-
-_log = logging.getLogger("ckptfs")
-
-
-class _Turn(NamedTuple):
-    """What a call for one step is to do."""
-
-    step: int
-    is_due: bool
-    stops: bool
-
-
-class _Request(NamedTuple):
-    step: int
-    tree: PyTree
-    items: object
-    metrics: object
-    metadata: object
-    overwrite: bool
-    since: float
+from ckptfs._writing.plan import check_options
+from ckptfs.errors import InvalidArgumentError, NotFoundError
 
 
 class CheckpointManager:
@@ -121,15 +94,13 @@ class CheckpointManager:
         on_event: Callable[[events.Event], object] | None = None,
         progress: Progress = None,
     ) -> None:
-        self._schedule = Schedule(save_every, save_interval, save_when)
+        schedule = Schedule(save_every, save_interval, save_when)
         retention = Retention(keep_last, keep_every, keep_best, keep)
         check_item_name(state_name)
         check_choice("on_preemption", on_preemption, "exit", "continue", None)
         check_choice("if_busy", if_busy, "wait", "skip")
         check_function("on_event", on_event)
         self.root: Location = locate(root)
-        self.preempted = False
-        """Whether a save was made because the job is being stopped."""
         self._options = check_options(
             self.root, False, compression, layout, memory_budget, progress, timeout
         )
@@ -137,22 +108,23 @@ class CheckpointManager:
         self._run = run = Run(Folder(self.root), name_format, allow_unmarked)
         self._keeper = Keeper(run, Tenure(run), Tidier(run, retention), set(), set())
         self._where, self._state_name, self._best = root, state_name, keep_best
-        self._alone, self._timeout = alone, timeout
-        self._on_preemption, self._skips = on_preemption, if_busy == "skip"
-        self._audience = events.Audience(on_event)
+        self._calls = Calls(self.root, alone, timeout, events.Audience(on_event))
+        habits = Habits(schedule, state_name, on_preemption, skips=if_busy == "skip")
+        self._saver = Saver(self._keeper, self._calls, self._options, habits)
         self._followers: set[Follower] = set()
-        self._seat: Seat | None = None
-        self._foreseen: _Turn | None = None
-        self._pending: PendingSave | None = None
-        self._last_started = -1
-        self._stopped_at: int | None = None
-        if on_preemption:
-            board.get().unseated.add(self)
+
+    @property
+    def preempted(self) -> bool:
+        """Whether a save was made because the job is being stopped."""
+        return self._saver.preempted
+
+    @preempted.setter
+    def preempted(self, value: bool) -> None:
+        self._saver.preempted = value
 
     def should_save(self, step: int) -> bool:
         """Tells whether `save` would save this step. The `save` that follows agrees with it."""
-        self._foreseen = turn = self._turn(step)
-        return turn.is_due or turn.stops
+        return self._saver.should_save(step)
 
     def save(
         self,
@@ -172,27 +144,12 @@ class CheckpointManager:
         `PerProcess` or `Files`. For a step with no state, `tree` may be `Items`. Raises the
         failure of the previous save.
         """
-        since = time.monotonic()
-        turn, self._foreseen = self._turn(step), None
-        request = _Request(turn.step, tree, items, metrics, metadata, overwrite, since)
-        if turn.stops:
-            self._save_and_stop(request)
-        elif turn.step == self._stopped_at and not overwrite:
-            pass  # A loop that was told to stop often ends with a forced save of the same step.
-        elif turn.is_due or force:
-            self._start(request)
-        # Processes must all raise on the same call, so together they wait for one that saves.
-        elif self._pending and self._pending.done() and not self._is_joint():
-            self.wait()
-        return turn.stops or turn.is_due or force
+        request = Request(tree, items, metrics, metadata, overwrite, time.monotonic())
+        return self._saver.save(step, request, force)
 
     def wait(self) -> None:
         """Waits for the save under way, and raises its failure, once."""
-        if pending := self._pending:
-            try:
-                pending.result()
-            finally:
-                self._pending = None if pending.done() else pending
+        self._saver.wait()
 
     def load(
         self,
@@ -206,7 +163,7 @@ class CheckpointManager:
 
         If the latest is damaged, the error names the newest good one; `fallback` loads that.
         """
-        self._let_save_end()
+        self._saver.let_save_end()
         allow_unmarked, options = self._load_options(load_options)
 
         def load(found: Selection) -> PyTree:
@@ -214,9 +171,9 @@ class CheckpointManager:
                 return self._load(found, target, options, tally)
 
         if step is not None:
-            with self._observed(), events.about_step(number := _step_number(step)):
+            with self._calls.observed(), events.about_step(number := step_number(step)):
                 return load(find(self._run.folder_of(number), allow_unmarked))
-        with self._together("load", alone=not fallback) as group:
+        with self._calls.together("load", alone=not fallback) as group:
             search = LatestStep(self._run, group, self._keeper.damaged, fallback, allow_unmarked)
             if loaded := search.load(load):
                 return loaded.value
@@ -235,15 +192,17 @@ class CheckpointManager:
 
         Each of the `items`, such as a data iterator, is set to its state at the same step.
         """
-        self._leave_seat()
-        with self._together("resume") as group:
+        self._saver.leave_seat()
+        with self._calls.together("resume") as group:
             self.wait()
             allow_unmarked, options = self._load_options(load_options)
             holders = check_resumable(items)
 
             def load(found: Selection) -> tuple[list[Callable[[], object]], PyTree]:
                 with events.measured("loaded", found.source.folder.location) as tally:
-                    setters = [read_state(found, *i, tally, self._alone) for i in holders.items()]
+                    setters = [
+                        read_state(found, *i, tally, self._calls.alone) for i in holders.items()
+                    ]
                     return setters, self._load(found, state, options, tally)
 
             def take_over(_: object) -> str | None:
@@ -267,14 +226,14 @@ class CheckpointManager:
         dies. The loop ends when no step has come for `timeout` seconds. `after` skips old steps.
         """
         seconds = None if timeout is None else to_seconds("timeout", timeout)
-        first = -1 if after is None else _step_number(after, lowest=-1)
+        first = -1 if after is None else step_number(after, lowest=-1)
         follower = Follower(self._run, first, max(2.0, to_seconds("lease", lease)))
 
         def steps() -> Iterator[int]:
             self._followers.add(follower)
             try:
                 while True:
-                    with self._together("follow") as group:
+                    with self._calls.together("follow") as group:
                         step = group.decide(lambda _: follower.advance(seconds))
                     if step is None:
                         return
@@ -287,48 +246,47 @@ class CheckpointManager:
 
     def set_metrics(self, step: int, metrics: Mapping[str, Any]) -> None:
         """Adds to the metrics of a committed step, for every manager of the run."""
-        self._let_save_end()
-        with self._together("set_metrics", number := _step_number(step)) as group:
+        self._saver.let_save_end()
+        with self._calls.together("set_metrics", number := step_number(step)) as group:
             values = plain_metrics(metrics)
             confirm_one_run(self._run, group)
             group.decide(lambda _: self._run.set_metrics(number, values))
 
     def delete(self, step: int) -> None:
         """Deletes one step, with all that is in its folder. Does nothing if there is none."""
-        number = _step_number(step)
+        number = step_number(step)
         self._delete("delete", number, lambda: [(number, self._run.folder_of(number))])
 
     def rewind(self, step: int) -> None:
         """Deletes every step after `step`, so that the run can go on from there."""
-        number = _step_number(step, lowest=-1)
-        self._leave_seat()
+        number = step_number(step, lowest=-1)
+        self._saver.leave_seat()
         self._delete("rewind", number, lambda: [s[:2] for s in self._run.steps() if s[0] > number])
 
     def steps(self, *, in_flight: bool = False) -> list[int]:
         """The committed steps, oldest first; with `in_flight`, also the one being saved."""
         saving = self.saving if in_flight else None  # Asked first, since it may commit meanwhile.
-        with self._observed():
+        with self._calls.observed():
             numbers = {found.number for found in self._run.steps()}
         return sorted(numbers if saving is None else numbers | {saving})
 
     @property
     def saving(self) -> int | None:
         """The step whose save is still running in this process, or None."""
-        pending = self._pending
-        return self._last_started if pending and not pending.done() else None
+        return self._saver.saving
 
     def metadata(self) -> dict[str, Any] | None:
         """The metadata of the run as a whole, or None."""
-        with self._observed():
+        with self._calls.observed():
             return run_metadata.read(self._run.root)
 
     def set_metadata(self, metadata: dict[str, Any]) -> None:
         """Stores JSON about the run as a whole, in place of any that is there."""
-        with self._together("set_metadata") as group:
+        with self._calls.together("set_metadata") as group:
             group.decide(lambda _: run_metadata.write(self._run.root, metadata))
 
     def latest_step(self) -> int | None:
-        with self._observed():
+        with self._calls.observed():
             found, _ = self._run.latest()
         return found.number if found else None
 
@@ -336,18 +294,18 @@ class CheckpointManager:
         """The best committed step by the metric of `keep_best`, or None if no step has it."""
         if self._best is None:
             raise InvalidArgumentError("best_step needs keep_best, which names the metric")
-        with self._observed():
+        with self._calls.observed():
             return self._run.best(self._best)
 
     def metrics(self, step: int) -> Any:
         """The metrics saved with a step or set later, or None."""
-        with self._observed():
-            folder = self._run.folder_of(_step_number(step))
+        with self._calls.observed():
+            folder = self._run.folder_of(step_number(step))
             return find(folder, self._run.allow_unmarked).source.metrics
 
     def location(self, step: int) -> Location:
         """Where a step is, or would be, saved."""
-        return self._run.folder_of(_step_number(step)).location
+        return self._run.folder_of(step_number(step)).location
 
     def close(self) -> None:
         """Waits for the save under way, and raises its failure."""
@@ -368,78 +326,9 @@ class CheckpointManager:
         finally:
             for follower in list(self._followers):
                 follower.release()
-            if self._pending is None:  # After Ctrl-C the save goes on, and needs the storage.
+            if not self._saver.has_pending:  # After Ctrl-C the save goes on, and needs the storage.
                 release(self.root, self._where)
-            self._leave_seat()
-            board.get().unseated.discard(self)
-            board.get().after_close(is_failing)
-
-    def _turn(self, given: object) -> _Turn:
-        with self._failing_together("save"):
-            step = _step_number(given)
-        if self._foreseen and self._foreseen.step == step:
-            return self._foreseen
-        is_joint = self._is_joint()
-        if self._seat is None:  # Only now, so that a manager that only reads changes nothing.
-            self._seat = board.get().take_seat(self._on_preemption, self._schedule, is_joint)
-            board.get().unseated.discard(self)
-        urge = board.get().arrive(self._seat, step)
-        is_late = urge is Urge.LATE if is_joint else self._schedule.is_late()
-        with self._failing_together("save", step):
-            is_due = self._schedule.names(step) or is_late
-        if is_due and self._skips and urge is not Urge.STOP:
-            with self._together("should_save", step) as group:
-                is_due = not group.decide(any, bool(self._pending and not self._pending.done()))
-            if not is_due:
-                _log.info("skipped step %d of %s: the last save is still running", step, self.root)
-        return _Turn(step, is_due, urge is Urge.STOP)
-
-    def _start(self, request: _Request) -> None:
-        step, keeper = request.step, self._keeper
-        with self._together("save", step) as group:
-            self.wait()
-            folder = self._run.usual_folder(step)
-            metadata = own_metadata(request.metadata, folder)
-            content = step_content(
-                self._state_name, request.tree, request.items, request.metrics, metadata
-            )
-            content = replace(stored_alike(content, group), writer=keeper.tenure.note_for_step())
-            plan = plan_save(folder, content, self._options, group).snapshot()
-            name, replaces = group.decide(lambda _: keeper.destination(step, request.overwrite))
-            options = replace(self._options, overwrite=replaces)
-            plan = replace(plan, folder=self._run.root / name, options=options)
-            job = StepJob(plan, group.successor(), step, keeper)
-            self._schedule.restart()
-            if self._seat:
-                board.get().note_save(self._seat, step)
-            # Ctrl-C may come at any moment, so the save is known before it runs.
-            self._last_started = step
-            self._pending = PendingSave(plan.folder.location, job, contextlib.ExitStack())
-        with self._observed():
-            start(self._pending, request.since)
-
-    def _save_and_stop(self, request: _Request) -> None:
-        assert self._seat
-        try:
-            self.wait()
-        except Exception as error:
-            _log.error("the save before the one for SIGTERM failed: %s", error)
-        failure = None
-        try:
-            try:
-                self._start(request)
-            except AlreadyExistsError:
-                if request.step != self._last_started:
-                    raise
-            self.wait()
-            self.preempted, self._stopped_at = True, request.step
-            _log.warning("saved step %d of %s after SIGTERM", request.step, self.root)
-        except Exception as error:
-            _log.error(
-                "step %d of %s was NOT SAVED after SIGTERM: %s", request.step, self.root, error
-            )
-            failure = error
-        board.get().note_stop(self._seat, failure)
+            self._saver.close(is_failing)
 
     def _delete(self, verb: str, step: int, choose: Callable[[], list[tuple[int, Folder]]]) -> None:
         def delete_all(_: object) -> None:
@@ -457,8 +346,9 @@ class CheckpointManager:
             if verb == "rewind":
                 self._keeper.reopen(self._run.survey(), step, math.inf)
 
-        with self._together(verb, step) as group:
+        with self._calls.together(verb, step) as group:
             self.wait()
+            self._saver.stopped_at = None
             confirm_one_run(self._run, group)
             group.decide(delete_all)
 
@@ -476,47 +366,4 @@ class CheckpointManager:
             is_lost = self._state_name != "default" and kinds.get(self._state_name) is Kind.OPAQUE
             trees = (name for name in usual if is_lost or kinds.get(name) is Kind.TREE)
             options = replace(options, item=next(trees, None))
-        return load_selection(found, target, options, tally, self._alone)
-
-    def _let_save_end(self) -> None:
-        if self._pending:
-            wait_for_saves(self._pending.location)
-
-    def _leave_seat(self) -> None:
-        """After a resume or a rewind, the steps that it had reached mean nothing."""
-        if self._seat:
-            board.get().leave(self._seat)
-        self._seat = self._foreseen = self._stopped_at = None
-
-    def _is_joint(self) -> bool:
-        return not self._alone and is_distributed()
-
-    def _observed(self) -> contextlib.AbstractContextManager[None]:
-        return events.told_to(self._audience, self.root)
-
-    @contextlib.contextmanager
-    def _failing_together(self, verb: str, *step: int) -> Iterator[None]:
-        """For work that decides whether there is an operation. The others may be waiting in one."""
-        try:
-            yield
-        except Exception:
-            operation = Operation(verb if step else "", step, str(self.root))
-            with join_group(operation, alone=self._alone, timeout=self._timeout).preparing():
-                raise
-
-    @contextlib.contextmanager
-    def _together(self, verb: str, *step: int, alone: bool = False) -> Iterator[Group]:
-        operation = Operation(verb, step, str(self.root))
-        group = join_group(operation, alone=alone or self._alone, timeout=self._timeout)
-        with self._observed(), group.taking_part():
-            yield group
-
-
-def _step_number(step: Any, lowest: int = 0) -> int:
-    try:
-        number = operator.index(step)
-    except TypeError:
-        number = lowest - 1
-    if number < lowest or isinstance(step, bool):
-        raise InvalidArgumentError(f"a step must be an int of at least {lowest}, not {step!r}")
-    return number
+        return load_selection(found, target, options, tally, self._calls.alone)

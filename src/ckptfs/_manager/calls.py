@@ -1,0 +1,58 @@
+"""What surrounds each call of a manager: who observes it, and which processes make it together."""
+
+from __future__ import annotations
+
+import contextlib
+import operator
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from ckptfs._runtime.group import Group, join_group
+from ckptfs._runtime.meeting import Operation
+from ckptfs._runtime.service import is_distributed
+from ckptfs._storage import events
+from ckptfs._storage.location import Location
+from ckptfs.errors import InvalidArgumentError
+
+
+@dataclass(frozen=True)
+class Calls:
+    root: Location
+    alone: bool
+    timeout: float
+    audience: events.Audience
+
+    @property
+    def are_joint(self) -> bool:
+        return not self.alone and is_distributed()
+
+    def observed(self) -> contextlib.AbstractContextManager[None]:
+        return events.told_to(self.audience, self.root)
+
+    @contextlib.contextmanager
+    def together(self, verb: str, *step: int, alone: bool = False) -> Iterator[Group]:
+        operation = Operation(verb, step, str(self.root))
+        group = join_group(operation, alone=alone or self.alone, timeout=self.timeout)
+        with self.observed(), group.taking_part():
+            yield group
+
+    @contextlib.contextmanager
+    def failing_together(self, verb: str, *step: int) -> Iterator[None]:
+        """For work that decides whether there is an operation. The others may be waiting in one."""
+        try:
+            yield
+        except Exception:
+            operation = Operation(verb if step else "", step, str(self.root))
+            with join_group(operation, alone=self.alone, timeout=self.timeout).preparing():
+                raise
+
+
+def step_number(step: Any, lowest: int = 0) -> int:
+    try:
+        number = operator.index(step)
+    except TypeError:
+        number = lowest - 1
+    if number < lowest or isinstance(step, bool):
+        raise InvalidArgumentError(f"a step must be an int of at least {lowest}, not {step!r}")
+    return number
