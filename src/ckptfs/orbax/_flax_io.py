@@ -2,6 +2,7 @@
 
 import functools
 import io
+import os
 from collections.abc import Callable
 from typing import Any
 
@@ -48,6 +49,11 @@ def _either(ours: Callable[..., Any], theirs: Callable[..., Any]) -> Callable[..
     @functools.wraps(theirs)
     def call(*args: Any, **kwargs: Any) -> Any:
         if args and _paths.is_url(args[0]):
+            if _paths.has_options(os.fspath(args[0])):
+                raise ckptfs.UnsupportedError(
+                    "Flax appends names to a URL as text, so they would land in its ?options. "
+                    "Define a remote that has the options (docs/layers.md), and give Flax that"
+                )
             return ours(_paths.locate(args[0]), *args[1:], **kwargs)
         return theirs(*args, **kwargs)
 

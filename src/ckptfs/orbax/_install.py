@@ -5,9 +5,9 @@ Two libraries handle a checkpoint's path before Orbax sees it, and know nothing 
 Flax would start from nothing. Each is adapted when it is imported, and only for URLs.
 """
 
+import contextlib
 import importlib
 import importlib.machinery
-import importlib.metadata
 import importlib.util
 import sys
 import types
@@ -17,15 +17,26 @@ from typing import Any
 from ckptfs import UnsupportedError
 from ckptfs.orbax import _flax_io
 from ckptfs.orbax._lacking import explain
-from ckptfs.orbax._paths import RemotePath
+from ckptfs.orbax._paths import RemotePath, has_options
 
 _ORBAX, _OURS = "orbax.checkpoint", "ckptfs.orbax"
-_EPATH_SCHEMES = {"gs", "s3", "az", "hf"}
 
 
 def _adapt_epath(epath: Any) -> None:
-    schemes = importlib.metadata.entry_points(group="ckptfs.backends").names - _EPATH_SCHEMES
-    epath.register_path_cls([f"{scheme}://" for scheme in schemes])(RemotePath)
+    """Layers and remotes make too many schemes to register, so we take all that it refuses."""
+    epath.register_path_cls(RemotePath)
+    register = importlib.import_module("etils.epath.register")
+    theirs = register.make_path
+
+    def make_path(path: Any) -> Any:
+        if not (isinstance(path, str) and "://" in path):
+            return theirs(path)
+        if not has_options(path):  # It would append to the last option.
+            with contextlib.suppress(KeyError):
+                return theirs(path)
+        return RemotePath(path)
+
+    vars(register)["make_path"] = make_path
 
 
 _ADAPTERS: dict[str, Callable[[Any], None]] = {

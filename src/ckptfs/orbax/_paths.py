@@ -13,7 +13,7 @@ import ckptfs
 from ckptfs import Location, Storage
 
 MARKER = "commit_success.txt"
-_COLLAPSED = re.compile(r"([a-z][a-z0-9+.-]+):/(?!/)")
+_URL = re.compile(r"([a-z][a-z0-9+._-]+):(/+)(.*)", re.DOTALL)
 
 
 def is_url(path: object) -> bool:
@@ -34,16 +34,24 @@ def locate(directory: Any) -> Location:
     return ckptfs.locate(where(directory))
 
 
+def has_options(url: str) -> bool:
+    return bool(re.search(r"\?\w+=", url))
+
+
 def _recovered(path: str) -> str:
-    """Undoes what `pathlib.Path` and `os.path.abspath` make of a URL: `/cwd/s3:/bucket/run`."""
+    """Undoes what `pathlib.Path` and `os.path.abspath` make of a URL: `/cwd/s3:/bucket/run`.
+
+    A local folder of that name changes nothing, since `os.makedirs(url)` leaves one behind.
+    """
     if ":/" not in path:
         return path
-    rest = path.removeprefix(os.path.join(os.getcwd(), ""))
-    if not (match := _COLLAPSED.match(rest)) or os.path.isdir(f"{match[1]}:"):
+    if not (match := _URL.match(path.removeprefix(os.path.join(os.getcwd(), "")))):
         return path
-    # The second substitution is for URLs among the options.
-    options = re.sub(r"(=https?:/)(?!/)", r"\1/", rest[match.end() :])
-    return f"{match[1]}://{'/' * match[1].endswith('file')}{options}"
+    scheme, slashes, rest = match.groups()
+    if slashes == "/":
+        slashes = "///" if scheme.endswith("file") else "//"
+    # The URLs among its options are folded too, also by `epath.Path`.
+    return f"{scheme}:{slashes}" + re.sub(r"(=https?:/)(?!/)", r"\1/", rest)
 
 
 def as_path(location: Location) -> Any:

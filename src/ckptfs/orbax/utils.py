@@ -6,13 +6,14 @@ from collections.abc import Callable
 from typing import Any
 
 from ckptfs import Location, utils
+from ckptfs.arrays import to_shape_dtype_struct
 from ckptfs.orbax import _paths
 from ckptfs.orbax._lacking import lacking
 from ckptfs.orbax.multihost import is_primary_host, reached_preemption
 
 TMP_DIR_SUFFIX = ".orbax-checkpoint-tmp"
 
-__all__ = ["TMP_DIR_SUFFIX", "is_primary_host", "reached_preemption"]
+__all__ = ["TMP_DIR_SUFFIX", "is_primary_host", "reached_preemption", "to_shape_dtype_struct"]
 __all__ += utils.__all__
 
 _PATH_KEYWORDS = {"path", "directory", "checkpoint_dir", "final_dir", "override_directory"}
