@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 import orbax.checkpoint as real
 import pytest
+from etils import epath
 
 import ckptfs
 import ckptfs.orbax as ocp
@@ -42,6 +43,7 @@ def text_handler(library):
     class Text(library.args.CheckpointArgs):
         text: str = ""
 
+    Text.handler = Handler
     return Text
 
 
@@ -92,6 +94,78 @@ def test_a_checkpointer_with_a_handler_of_files(root, tmp_path):
     assert checkpointer.restore(tmp_path / "theirs") == {"a": 3}
 
 
+@pytest.mark.parametrize("kind", ["json", "custom"])
+def test_a_checkpointers_files_move_between_the_libraries(tmp_path, kind):
+    def use(library):
+        if kind == "json":
+            checkpointer = library.Checkpointer(library.JsonCheckpointHandler())
+            return checkpointer, library.args.JsonSave, library.args.JsonRestore()
+        text = Text if library is ocp else RealText
+        return library.Checkpointer(text.handler()), text, text()
+
+    path = tmp_path / "a"
+    # Nothing tells which of the files beside Orbax's metadata a custom handler wrote.
+    for turn, writer in enumerate([ocp, ocp, real, *[ocp] * (kind == "json")]):
+        checkpointer, saving, _ = use(writer)
+        checkpointer.save(path, args=saving(f"at {turn}"), force=True, custom_metadata={"n": turn})
+        ckptfs.copy(path, tmp_path / str(turn))
+        for checkpointer, _, restoring in map(use, (ocp, real)):
+            for folder in (path, tmp_path / str(turn)):
+                assert checkpointer.restore(folder, args=restoring) == f"at {turn}"
+                assert checkpointer.metadata(folder).custom_metadata == {"n": turn}
+
+
+def test_orbaxs_plain_file_at_the_top_is_no_damage_and_is_not_overwritten(tmp_path):
+    path = tmp_path / "a"
+    real.Checkpointer(real.JsonCheckpointHandler("c.json")).save(
+        path, [1], custom_metadata={"k": 1}
+    )
+    checkpointer = ocp.Checkpointer(ocp.JsonCheckpointHandler("c.json"))
+    with pytest.raises(FileExistsError, match="delete the checkpoint first"):
+        checkpointer.save(path, [2], force=True)
+    assert ckptfs.verify(path).ok
+    ckptfs.copy(path, tmp_path / "b")
+    assert checkpointer.restore(tmp_path / "b") == [1]
+    assert checkpointer.metadata(path).custom_metadata == {"k": 1}
+
+
+def test_files_at_the_top_keep_the_guarantees(root):
+    checkpointer, path = ocp.Checkpointer(Text.handler()), root / "a"
+    ocp.PyTreeCheckpointer().save(path, STATE)
+    checkpointer.save(path, args=Text("as saved"), force=True)
+    assert ckptfs.verify(path).ok and ckptfs.load(path) == {"deep/note.txt": b"as saved"}
+    put(path / "deep/note.txt", b"changed!")
+    put(path / "metadata", b"the user's")
+    assert checkpointer.restore(path, args=Text()) == "as saved" and not ckptfs.verify(path).ok
+    with pytest.raises(FileExistsError, match="needs that name"):
+        ocp.Checkpointer(ocp.JsonCheckpointHandler()).save(path, {"a": 1}, force=True)
+    assert (path / "metadata").read_bytes() == b"the user's"
+
+
+@pytest.mark.parametrize("items", [{"a": 1, "b": 2}, {"a": STATE}])
+def test_only_one_item_of_json_or_files_can_be_at_the_top(tmp_path, items):
+    with pytest.raises(ckptfs.InvalidArgumentError, match="single item"):
+        ckptfs.save(tmp_path / "a", ckptfs.Items(items, at_top=True))
+
+
+def test_orbaxs_step_of_one_custom_item_opens(tmp_path):
+    with real.CheckpointManager(tmp_path) as manager:
+        manager.save(0, args=real.args.Composite(note=RealText("a")), custom_metadata={"k": 1})
+    opened = ckptfs.open(tmp_path / "0")
+    assert (opened.items, opened.metadata) == (("note",), {"k": 1})
+    with pytest.raises(ckptfs.UnsupportedError, match="own Orbax handler"):
+        _ = opened.tree
+
+
+def test_a_copy_keeps_the_names_of_handlers(tmp_path):
+    with ocp.CheckpointManager(tmp_path / "run") as manager:
+        manager.save(0, args=ocp.args.Composite(note=Text("a"), b=ocp.args.PyTreeSave({"s": "b"})))
+    ckptfs.copy(tmp_path / "run/0", tmp_path / "copy/0")
+    copy = ocp.CheckpointManager(tmp_path / "copy")
+    assert copy.metadata(0).item_handlers == manager.metadata(0).item_handlers
+    assert dict(copy.restore(0)) == {"note": "a", "b": {"s": "b"}}
+
+
 def test_a_handler_may_wrap_a_built_in_one(root):
     class Doubling(ocp.PyTreeCheckpointHandler):
         def save(self, directory, item):
@@ -117,6 +191,27 @@ def test_a_url_survives_being_treated_as_a_path(wrap, tmp_path, monkeypatch):
     assert ocp.utils.is_checkpoint_finalized(wrap(url))
     path = ocp.utils.get_save_directory(3, wrap(url))
     assert os.fspath(pickle.loads(pickle.dumps(path))) == f"{url}/3"
+
+
+def test_making_a_urls_folders_locally_does_not_divert_the_save(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    url = f"memory://{uuid.uuid4().hex}/a"
+    pathlib.Path(url).mkdir(parents=True)
+    with ocp.CheckpointManager(pathlib.Path(url).resolve()) as manager:
+        save(manager, 0)
+    assert ckptfs.utils.checkpoint_steps(url) == [0] and not os.listdir(pathlib.Path(url))
+
+
+def test_epath_may_fold_a_url_among_the_options():
+    url = "s3://bucket/a?endpoint=http://127.0.0.1:9&anonymous=true"
+    assert ocp.RemotePath(epath.Path(url)) == ocp.RemotePath(url)
+
+
+def test_a_target_from_the_utilities(tmp_path):
+    checkpointer = ocp.StandardCheckpointer()
+    checkpointer.save(tmp_path / "a", STATE)
+    target = jax.tree.map(ocp.utils.to_shape_dtype_struct, STATE)
+    assert checkpointer.restore(tmp_path / "a", target)["w"].sum() == 6
 
 
 def test_the_latest_step_stays_and_nan_is_never_best(tmp_path):

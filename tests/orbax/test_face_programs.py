@@ -18,7 +18,7 @@ import ckptfs, ckptfs.orbax
 from tests.support.backends import FiveMethods
 
 ckptfs.orbax.install()
-import grain, jax.numpy as jnp, optax
+import grain, jax.numpy as jnp, optax, pytest
 import orbax.checkpoint as ocp
 from etils import epath
 from flax.training import checkpoints, train_state
@@ -37,7 +37,7 @@ fresh = train_state.TrainState.create(apply_fn=None, params={"w": jnp.ones(3)}, 
 def data():
     return iter(grain.MapDataset.range(100).to_iter_dataset(grain.ReadOptions(0, 0)))
 
-for url, wrap in [("memory://m", epath.Path), ("five://f", str), (sys.argv[2], epath.Path)]:
+for url, wrap in [("memory://m", epath.Path), ("five://f", epath.Path), (sys.argv[2], epath.Path)]:
     folder = f"{url}/flax"
     assert checkpoints.restore_checkpoint(folder, fresh) is fresh
     for step in (1, 2, 10):
@@ -55,6 +55,20 @@ for url, wrap in [("memory://m", epath.Path), ("five://f", str), (sys.argv[2], e
     wanted = ocp.args.Composite(data=grain.checkpoint.CheckpointRestore(data()))
     assert next(ocp.CheckpointManager(manager.directory).restore(0, args=wanted).data) == 2
     print(url)
+
+with open("../remotes.toml", "w") as file:
+    file.write('remotes.mine.url = "memory://m/mine"')
+os.environ["CKPTFS_CONFIG"] = "../remotes.toml"
+for url, stored in [
+    ("mine://a", "memory://m/mine/a/b"),
+    ("cache+memory://m/c?cache_dir=../cache", "memory://m/c/b"),
+]:
+    (path := epath.Path(url) / "b").mkdir(parents=True, exist_ok=True)
+    ocp.PyTreeCheckpointer().save(epath.Path(path) / "0", {"n": 1})
+    assert ckptfs.load(f"{stored}/0") == {"n": 1}
+for call in (checkpoints.restore_checkpoint, lambda *args: checkpoints.save_checkpoint(*args, 0)):
+    with pytest.raises(ckptfs.UnsupportedError, match="Define a remote"):
+        call("cache+memory://m/new?cache_dir=../cache", fresh)
 assert not os.listdir()
 ckptfs.copy("memory://m/run/0", "run/0")
 """
@@ -63,11 +77,12 @@ ckptfs.copy("memory://m/run/0", "run/0")
 def test_flax_and_grain_on_three_backends(tmp_path, gcs_server):
     # Flax appends to the URL, so it can have no options.
     bucket, _, _ = gcs_server.url("place").partition("?")
-    ran = run_python(FLAX_AND_GRAIN, tmp_path, bucket, STORAGE_EMULATOR_HOST=gcs_server.endpoint)
+    (cwd := tmp_path / "cwd").mkdir()
+    ran = run_python(FLAX_AND_GRAIN, cwd, bucket, STORAGE_EMULATOR_HOST=gcs_server.endpoint)
     assert ran.stdout.split() == ["memory://m", "five://f", bucket]
     data = iter(grain.MapDataset.range(100).to_iter_dataset())
     wanted = real.args.Composite(data=grain.checkpoint.CheckpointRestore(data))
-    with real.CheckpointManager(tmp_path / "run") as manager:
+    with real.CheckpointManager(cwd / "run") as manager:
         assert next(manager.restore(0, args=wanted).data) == 2
 
 
@@ -129,6 +144,10 @@ def test_two_processes(tmp_path):
         assert restored.own == ["0 at 2", "1 at 2"] and restored.state["w"].sharding == sharding
         for shard in restored.state["w"].addressable_shards:
             assert shard.data.tolist() == list(range(8))[shard.index[0]]
+
+        at_top = ocp.Checkpointer(Own())
+        at_top.save(f"{sys.argv[1]}-top", str(me))
+        assert at_top.restore(f"{sys.argv[1]}-top", None) == ["0", "1"]
 
         alone = ocp.options.MultiprocessingOptions(me, {me})
         checkpointer = ocp.StandardCheckpointer(multiprocessing_options=alone)

@@ -112,6 +112,8 @@ def files_of_checkpoint(
         return found
     fields = _json_object(folder, names.CHECKPOINT_METADATA, listing) or {}
     handlers = fields.get("item_handlers")
+    if isinstance(handlers, str) and handlers.endswith(".JsonCheckpointHandler"):
+        found |= {"metadata"}.intersection(listing)
     for item, inside in below.items():
         is_named = isinstance(handlers, dict) and item in handlers
         if names.CHECKPOINT_METADATA in inside or (handlers and not is_named and item != "metrics"):

@@ -89,6 +89,8 @@ class Source(abc.ABC):
     kinds: Mapping[Item, Kind]
     metadata: JsonValue = None
     time: float | None = None
+    top_item: Item = None
+    """The only item, if its files lie at the top and it has no folder."""
 
     @abc.abstractmethod
     def read(self, item: Item) -> StoredTree:
@@ -108,6 +110,11 @@ class Source(abc.ABC):
         if not self.status.holds_checkpoint:
             return self.saved_metrics
         return later_metrics.merged(self.folder, self.status, self.saved_metrics)
+
+    @property
+    def handlers(self) -> Mapping[str, str]:
+        """The classes with which Orbax is to restore the items, where they hold for a copy too."""
+        return {}
 
     def file_names(self, item: str) -> Collection[str]:
         """Those of an item of the kind `FILES` or `PER_PROCESS`."""

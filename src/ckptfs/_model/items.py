@@ -39,15 +39,21 @@ class Items(Mapping[str, Any]):
         actor = ckptfs.load(where, item="actor")
 
     JSON under the name `metrics` is the checkpoint's metrics. `handlers` gives, for any of the
-    items, the dotted name of the class with which Orbax is to restore it.
+    items, the dotted name of the class with which Orbax is to restore it. With `at_top`, the one
+    item's JSON or files lie in the checkpoint's own folder, as an Orbax `Checkpointer` has them.
     """
 
     def __init__(
-        self, items: Mapping[str, Any], *, handlers: Mapping[str, str] | None = None
+        self,
+        items: Mapping[str, Any],
+        *,
+        handlers: Mapping[str, str] | None = None,
+        at_top: bool = False,
     ) -> None:
         if not (isinstance(items, Mapping) and items):
             raise InvalidArgumentError("Items needs a dict with at least one item")
         self._items, self.handlers = dict(items), dict(handlers or {})
+        self.at_top = at_top
         for item, name in self.handlers.items():
             if item not in items or not isinstance(name, str):
                 raise InvalidArgumentError(

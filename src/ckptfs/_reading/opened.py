@@ -16,7 +16,9 @@ class Opened:
         self.location, self._item = location, item
         self._found = find(Folder(location), allow_unmarked)
         self.source = self._found.source
-        if item is not None or len(self._found.candidates) == 1:
+        candidates = self._found.candidates
+        is_obvious = len(candidates) == 1 and self.source.kinds[candidates[0]] is not Kind.OPAQUE
+        if item is not None or is_obvious:
             self.stored  # noqa: B018  (damage should show here, not on first use)
 
     @property

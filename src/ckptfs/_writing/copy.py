@@ -77,7 +77,16 @@ def _content(found: Selection) -> tuple[Content, Layout]:
     files = {item: source.read_files(item) for item in of_kind(Kind.FILES)}
     states = {item: source.read_files(item) for item in of_kind(Kind.PER_PROCESS)}
     named = {item: trees[item] for item in of_kind(Kind.TREE)}
-    return Step(named, source.metadata, values, files, copied_states=states), layout
+    step = Step(
+        named,
+        source.metadata,
+        values,
+        files,
+        copied_states=states,
+        handlers=source.handlers,
+        top_item=source.top_item,
+    )
+    return step, layout
 
 
 def _copy_files(

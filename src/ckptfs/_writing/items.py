@@ -1,6 +1,7 @@
 """Sorting what a checkpoint of several items holds into their kinds."""
 
 import copy
+import dataclasses
 import json
 import re
 import sys
@@ -34,9 +35,14 @@ def check_item_name(name: object) -> None:
 
 def unpack_items(content: Content) -> Content:
     """`Items` in the place of a checkpoint's only tree make it a step."""
-    if isinstance(items := content.trees.get(""), Items):
-        return sort_items(list(items.items()), items.handlers, content.metadata)
-    return content
+    if not isinstance(items := content.trees.get(""), Items):
+        return content
+    step = sort_items(list(items.items()), items.handlers, content.metadata)
+    if not items.at_top:
+        return step
+    if len(items) > 1 or step.trees or step.own_trees:
+        raise InvalidArgumentError("at_top=True takes a single item, of JSON or files")
+    return dataclasses.replace(step, top_item=next(iter(items)))
 
 
 def sort_items(

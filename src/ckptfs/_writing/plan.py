@@ -106,8 +106,7 @@ def plan_save(folder: Folder, content: Content, options: SaveOptions, group: Gro
         root, arrays = scan(tree, encoding, folder / name, None)
         # Only the first process could claim fixed names, and it does not know this tree's.
         own_trees[name], shares[name] = plan_tree(root, Layout.OCDBT), deal(arrays, None)
-    items = [*filter(None, trees), *content.json_items, *content.files, *content.own_states]
-    items += [process_tree(i, p, group.size) for i in content.own_trees for p in range(group.size)]
+    items = content.names_at_top(group.size)
     # The plan outlives the call, and must not keep the caller's arrays alive by their tree.
     content = replace(content, trees={}, own_trees=dict.fromkeys(content.own_trees))
     return SavePlan(folder, options, content, trees, own_trees, shares, items)

@@ -32,10 +32,11 @@ class Stored:
 
     checkpoint: Location
     item: str | None = None
+    at_top: bool = False
 
     @property
     def folder(self) -> Location:
-        return self.checkpoint / (self.item or "")
+        return self.checkpoint if self.at_top else self.checkpoint / (self.item or "")
 
     def is_tree(self) -> bool:
         return (self.folder / "_METADATA").is_file()
@@ -61,6 +62,12 @@ def step_fields(checkpoint: Location) -> dict[str, Any]:
         raise ckptfs.CorruptCheckpointError(f"{path} is damaged: {error}") from None
 
 
+def is_ours(checkpoint: Location) -> bool:
+    """Whether ckptfs wrote it. What old releases of Orbax let a handler write may not open."""
+    marker = checkpoint / _paths.MARKER
+    return marker.is_file() and b'"ckptfs":' in marker.read_bytes()
+
+
 class Outline(NamedTuple):
     items: tuple[str, ...]
     metrics: Any
@@ -68,12 +75,7 @@ class Outline(NamedTuple):
 
 
 def outline(checkpoint: Location) -> Outline:
-    try:
-        opened = ckptfs.open(checkpoint)
-    except ckptfs.UnsupportedError:
-        # `open` reads a checkpoint's only item at once, and cannot if a custom handler wrote it.
-        items = tuple(child.name for child in checkpoint.iterdir() if child.is_dir())
-        return Outline(items, None, step_fields(checkpoint).get("custom_metadata"))
+    opened = ckptfs.open(checkpoint)
     return Outline(opened.items, opened.metrics, opened.metadata)
 
 

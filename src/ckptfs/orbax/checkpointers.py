@@ -23,7 +23,7 @@ __all__ = ["AsyncCheckpointer", "Checkpointer", "PyTreeCheckpointer", "StandardC
 __getattr__ = lacking(__name__)
 
 _ONLY_ITEM = "_only"
-"""Holds what a handler saves that is no tree, since ckptfs keeps JSON and files only as items."""
+"""Names what a handler saves that is no tree, since ckptfs keeps JSON and files only as items."""
 _TREE_HANDLERS = PyTreeCheckpointHandler | StandardCheckpointHandler | ArrayCheckpointHandler
 
 
@@ -62,7 +62,8 @@ class Checkpointer:
         if isinstance(item, AsTree):
             item = item.value
         elif not isinstance(item, Items):
-            item = Items({_ONLY_ITEM: item}, handlers={_ONLY_ITEM: typestr_of(self._handler)})
+            handlers = {_ONLY_ITEM: typestr_of(self._handler)}
+            item = Items({_ONLY_ITEM: item}, handlers=handlers, at_top=True)
         self._write(location, item, overwrite=force, metadata=custom_metadata, alone=alone)
 
     def restore(self, directory: Any, *args: Any, **kwargs: Any) -> Any:
@@ -95,10 +96,10 @@ class Checkpointer:
             return Stored(location)  # ckptfs has the last word on whether it is whole.
         if not location.exists():
             raise ckptfs.NotFoundError(f"Checkpoint at {location} not found")
-        if (location / _ONLY_ITEM).exists():
-            return Stored(location, _ONLY_ITEM)
         if not utils.is_checkpoint_finalized(location):
             raise ckptfs.IncompleteCheckpointError(f"{location} is not a finished checkpoint")
+        if _items.is_ours(location) and _items.outline(location).items == (_ONLY_ITEM,):
+            return Stored(location, _ONLY_ITEM, at_top=True)
         return Stored(location)
 
 

@@ -8,9 +8,9 @@ from typing import TypeAlias
 
 from ckptfs._commit.record import Draft
 from ckptfs._formats.base import METRICS_ITEM
-from ckptfs._formats.native.views import checkpoint_views
+from ckptfs._formats.native.views import checkpoint_views, json_file
 from ckptfs._model.documents import JsonValue, to_json
-from ckptfs._model.items import process_file
+from ckptfs._model.items import process_file, process_tree
 from ckptfs._model.tree import PyTree
 
 _log = logging.getLogger("ckptfs")
@@ -31,6 +31,13 @@ class Content(abc.ABC):
     """This process's part of each item that has one for every process."""
     own_trees: Mapping[str, PyTree] = field(default_factory=dict)
 
+    def names_at_top(self, processes: int) -> list[str]:
+        """The fixed names that its items take in the checkpoint's folder."""
+        own = [
+            process_tree(item, i, processes) for item in self.own_trees for i in range(processes)
+        ]
+        return [*filter(None, self.trees), *self.json_items, *self.files, *self.own_states, *own]
+
     @abc.abstractmethod
     def draft(self, trees: Mapping[str, Draft], states: Sequence[Mapping[str, OwnState]]) -> Draft:
         """Completes the drafts of its trees to a checkpoint's, with each process's `own_states`."""
@@ -44,7 +51,7 @@ class SingleTree(Content):
     def draft(self, trees: Mapping[str, Draft], states: Sequence[Mapping[str, OwnState]]) -> Draft:
         (draft,) = trees.values()
         draft.info["metadata"] = self.metadata
-        draft.views.update(checkpoint_views(draft, {}, {}, {}, {}))
+        draft.views.update(checkpoint_views(draft, {}, {}, {}, {}, None))
         return draft
 
 
@@ -56,6 +63,18 @@ class Step(Content):
     """By which one manager knows another's steps."""
     handlers: Mapping[str, str] = field(default_factory=dict)
     """Those that Orbax is told of in place of the usual ones."""
+    top_item: str | None = None
+    """The only item, if its files lie at the top and it has no folder."""
+
+    def names_at_top(self, processes: int) -> list[str]:
+        if (item := self.top_item) is None:
+            return super().names_at_top(processes)
+        if item in self.json_items:
+            return [json_file(item)]
+        files = {**self.files, **self.copied_states, **self.own_states}[item]
+        if isinstance(files, bytes):
+            return [process_file(index, processes) for index in range(processes)]
+        return sorted({*files, *(name.partition("/")[0] for name in files)})
 
     def draft(self, trees: Mapping[str, Draft], states: Sequence[Mapping[str, OwnState]]) -> Draft:
         values, files, by_process = self.json_items, dict(self.files), dict(self.copied_states)
@@ -72,10 +91,13 @@ class Step(Content):
             "file_items": [*files],
             "process_items": [*by_process],
             "writer": self.writer,
+            "top_item": self.top_item,
         }
         info.update((name, extra) for name, extra in extras.items() if extra)
         draft = Draft(info=info, body=to_json(values), items=dict(trees))
-        draft.views.update(checkpoint_views(draft, values, files, by_process, self.handlers))
+        draft.views.update(
+            checkpoint_views(draft, values, files, by_process, self.handlers, self.top_item)
+        )
         return draft
 
 

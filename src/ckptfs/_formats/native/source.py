@@ -79,10 +79,20 @@ class _Source(base.Source):
                     for listed, kind in _LISTED_KINDS.items()
                     for name in record.info.get(listed, ())
                 }
+                if "top_item" in record.info:
+                    self.top_item = base.expect_item_name(record.info["top_item"])
 
     @property
     def saved_metrics(self) -> JsonValue:
         return self._record.info.get("metrics")
+
+    @property
+    def handlers(self) -> Mapping[str, str]:
+        with self.unchanged(), parsing(self._record.path):
+            named = json.loads(self._record.read_view(names.CHECKPOINT_METADATA))["item_handlers"]
+        if isinstance(named, dict):
+            return named
+        return {self.top_item: named} if self.top_item else {}
 
     def read(self, item: Item) -> StoredTree:
         from ckptfs._chunks.stored import StoredTree
@@ -104,6 +114,8 @@ class _Source(base.Source):
 
     @functools.cached_property
     def _files_by_item(self) -> dict[str, set[str]]:
+        if self.top_item:
+            return {self.top_item: self._record.views.keys() - {names.CHECKPOINT_METADATA}}
         found: dict[str, set[str]] = {}
         for item, _, name in (view.partition("/") for view in self._record.views):
             found.setdefault(item, set()).add(name)
@@ -112,7 +124,7 @@ class _Source(base.Source):
     def read_file(self, item: str, name: str) -> bytes:
         """From the record's own copy, which the commit covers."""
         with self.unchanged():
-            return self._record.read_view(f"{item}/{name}")
+            return self._record.read_view(name if self.top_item else f"{item}/{name}")
 
     def folder_files(self, item: str) -> dict[str, bytes]:
         if self.kinds[item] is Kind.TREE:

@@ -88,21 +88,27 @@ def tree_views(plan: TreePlan) -> tuple[dict[str, bytes], dict[str, bytes]]:
     return views, zarr_values
 
 
+def json_file(item: str) -> str:
+    return "metrics" if item == METRICS_ITEM else "metadata"
+
+
 def checkpoint_views(
     draft: Draft,
     json_items: Mapping[str, JsonValue],
     files: Mapping[str, Mapping[str, bytes]],
     by_process: Mapping[str, Mapping[str, bytes]],
     named_handlers: Mapping[str, str],
+    top_item: str | None,
 ) -> dict[str, bytes]:
     """The files at the top of a checkpoint, and those of its items that are not trees."""
-    views = {}
-    for name, value in json_items.items():
-        views[f"{name}/{'metrics' if name == METRICS_ITEM else 'metadata'}"] = to_json(value)
-    for name, contents in {**files, **by_process}.items():
-        views.update({f"{name}/{file}": data for file, data in contents.items()})
-    for name in (*json_items, *files, *by_process):
-        views[f"{name}/{names.MARKER}"] = names.ITEM_MARKER_TEXT
+    by_item = {item: {json_file(item): to_json(value)} for item, value in json_items.items()}
+    views: dict[str, bytes] = {}
+    for item, contents in {**by_item, **files, **by_process}.items():
+        if item == top_item:
+            views.update(contents)
+        else:
+            views.update({f"{item}/{file}": data for file, data in contents.items()})
+            views[f"{item}/{names.MARKER}"] = names.ITEM_MARKER_TEXT
     handlers = dict.fromkeys(draft.items, _TREE_HANDLER) | dict.fromkeys(json_items, _JSON_HANDLER)
     handlers |= dict.fromkeys(by_process, _GRAIN_HANDLER) | dict.fromkeys(files, FILES_HANDLER)
     handlers |= {item: name for item, name in named_handlers.items() if item in handlers}
@@ -110,7 +116,7 @@ def checkpoint_views(
     views[names.CHECKPOINT_METADATA] = to_json(
         {
             "performance_metrics": {"ckptfs": FORMAT_VERSION},
-            "item_handlers": handlers or _TREE_HANDLER,
+            "item_handlers": handlers[top_item] if top_item else handlers or _TREE_HANDLER,
             "metrics": {},
             "init_timestamp_nsecs": now,
             "commit_timestamp_nsecs": now,

@@ -30,6 +30,7 @@ from ckptfs.errors import (
 )
 
 _MOST_ITEMS_SEARCHED = 16
+_OWN_FILES = {names.CHECKPOINT_METADATA, names.MARKER, names.LOCK}
 _MAIN_ITEMS = ("default", "state", "pytree")  # In the order in which a manager looks for its state.
 
 
@@ -106,7 +107,11 @@ class _Source(base.Source):
         self._missing: list[str] = []
         self.kinds = {None: _kind(folder, children, handler)}
         if self.kinds[None] is Kind.OPAQUE:
-            self._find_items(items, listed)
+            # A `Checkpointer`'s one handler may have written plain files, and no item.
+            has_files = any(name[-1] != "/" for name in {*children} - _OWN_FILES)
+            is_plain = isinstance(recorded, str) and handler in (Handler.OTHER, Handler.JSON)
+            if items or not (is_plain and has_files):
+                self._find_items(items, listed)
         with super().unchanged():
             if any(_is_ours(folder / (i or ""), inside) for i, inside in self._children.items()):
                 raise lost_marker(folder)
