@@ -88,3 +88,8 @@ def test_a_run_shares_its_metadata_with_orbax(tmp_path):
     (tmp_path / "metadata/_ROOT_METADATA").write_text("{")
     with pytest.raises(ckptfs.CorruptCheckpointError):
         run.metadata()
+
+
+def test_a_step_has_no_item_at_its_top(tmp_path):
+    with pytest.raises(ckptfs.InvalidArgumentError, match="at_top"):
+        ckptfs.CheckpointManager(tmp_path).save(0, ckptfs.Items({"a": {"b": 1}}, at_top=True))

@@ -54,6 +54,10 @@ def _formats() -> Iterator[Format]:
     return (pkgutil.resolve_name(name)() for name in FORMATS)
 
 
+def _is_item(folder: Folder, status: Status) -> bool:
+    return bool(status.pointer) and not folder.exists(names.CHECKPOINT_METADATA)
+
+
 def _not_a_checkpoint(folder: Folder, status: Status) -> CkptfsError:
     if status.state is State.ABSENT and not folder.is_file():
         return NotFoundError(f"there is no checkpoint at {folder}")
@@ -66,6 +70,11 @@ def _not_a_checkpoint(folder: Folder, status: Status) -> CkptfsError:
     models = []
     for name in (steps + sorted(folders))[:_FOLDERS_SEARCHED]:
         inside = inspect_if_allowed(folder / name)
+        if inside and name not in steps and _is_item(folder / name, inside):
+            return NotACheckpointError(
+                f"{folder} is not a checkpoint. It holds an item, {name!r}, of a step whose "
+                f"{names.MARKER} and record are lost or have yet to arrive"
+            )
         if inside and inside.state in (State.COMMITTED, State.UNMARKED):
             what = "the root of a run" if name in steps else "a folder of checkpoints"
             error = NotACheckpointError(

@@ -27,6 +27,8 @@ def step_content(
     state_name: str, state: PyTree, items: object, metrics: object, metadata: JsonValue
 ) -> Step:
     own = state if isinstance(state, Items) else Items({state_name: AsTree(state)})
+    if own.at_top:
+        raise InvalidArgumentError("at_top=True is for ckptfs.save, not for a step of a run")
     given = as_dict("items", items)
     for name in given:
         check_item_name(name)
