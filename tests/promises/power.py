@@ -8,6 +8,7 @@ import contextlib
 import os
 import stat
 import sys
+import threading
 
 import pytest
 
@@ -17,10 +18,11 @@ _CHANGES = ("mkdir", "rmdir", "rename", "replace", "link", "unlink")
 
 
 class Disk:
-    """Records one thread's calls below `root`. The syncs made from `skipped` do not happen."""
+    """Records the calls below `root`. The syncs made from `skipped` do not happen."""
 
     def __init__(self, root, skipped=None):
         self.sync_sites = set()
+        self._lock = threading.RLock()  # A save writes in parallel, and the log has one order.
         self._root, self._skipped = root, skipped
         self._held = {}
         """Open descriptors by inode, so that no inode is used twice."""
@@ -57,9 +59,10 @@ class Disk:
 
     def _noticing(self, change):
         def changed(*arguments, **options):
-            self._notice()
-            change(*arguments, **options)
-            self._notice()
+            with self._lock:
+                self._notice()
+                change(*arguments, **options)
+                self._notice()
 
         return changed
 
@@ -75,10 +78,13 @@ class Disk:
         frame = sys._getframe(1)
         while frame.f_globals is vars(_posix):
             frame = frame.f_back
-        self.sync_sites.add(frame.f_code.co_name)
-        self._notice()
-        if frame.f_code.co_name == self._skipped:
-            return
+        with self._lock:
+            self.sync_sites.add(frame.f_code.co_name)
+            self._notice()
+            if frame.f_code.co_name != self._skipped:
+                self._settle(descriptor)
+
+    def _settle(self, descriptor):
         status = os.fstat(descriptor)
         if not stat.S_ISDIR(status.st_mode):
             self._contents[status.st_ino] = self._read(status.st_ino)
