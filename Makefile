@@ -15,7 +15,7 @@ FLOORS = .venv-floors
 # The tests start many processes, and without cached bytecode each would compile JAX anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-servers test-floors lint install-check bench soak soak-servers fuzz
+.PHONY: demo test test-long test-servers test-floors lint install-check bench soak soak-servers fuzz
 .PHONY: setup servers floors
 
 demo: $(VENV)/.library
@@ -23,6 +23,9 @@ demo: $(VENV)/.library
 
 test: setup
 	$(RUN) $(PYTEST) $(ARGS)
+
+test-long: setup
+	$(RUN) $(PYTEST) -m 'long and not soak and not servers' $(ARGS)
 
 # Needs servers that pip cannot install. A test whose server is missing is skipped, and says so.
 test-servers: setup servers

@@ -68,6 +68,7 @@ class TestRcloneWebdav(OnServer):
     serve = file_services.rclone_webdav
 
 
+@pytest.mark.long
 class TestFtp(OnServer):
     serve = file_services.pyftpdlib
 

@@ -8,6 +8,7 @@ import pytest
 from ckptfs_conformance import ConformanceSuite
 
 
+@pytest.mark.long
 class TestGcs(ConformanceSuite):
     listing_objects = 120
 
@@ -31,6 +32,7 @@ class TestGcs(ConformanceSuite):
         return failing
 
 
+@pytest.mark.long
 class TestS3(ConformanceSuite):
     listing_objects = 1010  # Just past one page.
 

@@ -52,6 +52,7 @@ def places(tmp_path, gcs_url):
     return [str(tmp_path / "local"), gcs_url]
 
 
+@pytest.mark.long
 def test_save_on_four_and_load_on_two_and_one(places, tmp_path):
     save = """
         for root in roots:

@@ -42,6 +42,7 @@ def usual_growth(censuses):
     return statistics.median(b - a for a, b in itertools.pairwise(blocks)) / WINDOW
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("saves", [450, pytest.param(2000, marks=pytest.mark.soak)])
 def test_many_saves_leak_nothing(tmp_path, saves):
     printed = run_python(SCRIPT.replace("WINDOW", str(WINDOW)), tmp_path, saves).stdout

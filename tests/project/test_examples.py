@@ -21,11 +21,13 @@ def test_demo():
     assert "Trained steps 301 to 600" in run_example("demo.py")
 
 
+@pytest.mark.long
 def test_many_processes():
     output = run_example("many_processes.py")
     assert (output.count("saved"), output.count("loaded")) == (4, 2)
 
 
+@pytest.mark.long
 def test_kill_and_resume():
     output = run_example("kill_and_resume.py")
     assert output.count("exit code -9") == 2 and output.count("starting at step 0\n") == 2
@@ -40,10 +42,12 @@ def distilgpt2():
         pytest.skip(f"the model cannot be downloaded: {error}")
 
 
+@pytest.mark.long
 def test_distilgpt2(distilgpt2, gcs_url):
     assert run_example("distilgpt2.py", gcs_url).count("82 arrays came back bit for bit") == 4
 
 
+@pytest.mark.long
 def test_gpt2_in_nnx(distilgpt2, tmp_path):
     # transformers predicts the same token from these weights.
     assert "On 4 devices, the likeliest next token is 3576" in run_example(

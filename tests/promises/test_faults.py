@@ -230,6 +230,7 @@ def test_a_deletion_of_a_checkpoint_from_orbax(orbax_files):
 
 
 @pytest.mark.parametrize("kind", ["rename", "marker"])
+@pytest.mark.long
 def test_retention(kind):
     def operation(storage):
         save_step(storage / "run", 2, keep_last=1)

@@ -21,6 +21,7 @@ def layered(layers, url, folder):
     return ckptfs.locate(f"{layers}+{url}", **own)
 
 
+@pytest.mark.long
 class TestStack(ConformanceSuite):
     level = "checkpoint"
     listing_objects = 120
