@@ -64,4 +64,7 @@ def accept_as_argument(
 
     kind._committed = property(is_committed)  # type: ignore[attr-defined]
     core.pytype_aval_mappings[kind] = abstract
-    dtypes.register_canonicalize_value_handler(kind, convert)
+    if hasattr(dtypes, "register_canonicalize_value_handler"):
+        dtypes.register_canonicalize_value_handler(kind, convert)
+    else:  # jax 0.10.0
+        dtypes.canonicalize_value_handlers[kind] = convert
