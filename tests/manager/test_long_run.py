@@ -13,6 +13,7 @@ SCRIPT = """
 
     def census():
         gc.collect()
+        sys._clear_type_cache()  # It keeps attribute names alive, and takes long to fill.
         me = psutil.Process()
         return {
             "threads": threading.active_count(),
