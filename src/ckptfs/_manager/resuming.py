@@ -137,7 +137,7 @@ class LatestStep:
 def confirm_one_run(run: Run, group: Group) -> None:
     """Processes that spell the root differently must at least see the same latest step."""
     # A mounted bucket may show each of them another moment.
-    is_cached = run.root.path_on_disk is not None and not run.root.capabilities.atomic_rename
+    is_cached = run.root.is_on_mounted_bucket
     if group.decide(lambda roots: len(set(roots)) > 1 and not is_cached, str(run.root)):
         latest, _ = run.latest()
         seen = latest and [latest.number, digest(latest.status.marker or b"")]

@@ -80,7 +80,7 @@ class Tidier:
         # Those that failed before go last, so that an outage cannot be blamed on them.
         for name in sorted(self._expired(listing, damaged), key=self._stuck.__contains__):
             folder = self._run.root / name
-            if folder.path_on_disk is not None and not folder.capabilities.atomic_rename:
+            if folder.is_on_mounted_bucket:
                 # A mounted bucket may not list the other processes' files yet, so they would stay.
                 self._whole.discard(name)
             try:

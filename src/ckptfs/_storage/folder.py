@@ -70,6 +70,11 @@ class Folder:
         return layer.reads_files_in_place(self.location.storage, self.location.key)
 
     @property
+    def is_on_mounted_bucket(self) -> bool:
+        """Such a mount may show what other machines wrote only later."""
+        return self.path_on_disk is not None and not self.capabilities.atomic_rename
+
+    @property
     def path_on_disk(self) -> str | None:
         """The directory beneath any layers, to find mounts, links and empty directories by.
 

@@ -120,7 +120,7 @@ def confirm_shared(folder: Folder, ticket: Ticket, written: Collection[str]) -> 
     the claim may never show it in time; there, an earlier sight of the leader's files must do.
     """
     work, is_path = ticket.work_folder(folder), folder.path_on_disk is not None
-    is_bucket_mount = is_path and not folder.capabilities.atomic_rename
+    is_bucket_mount = folder.is_on_mounted_bucket
     if is_bucket_mount and (not written or str(folder.parent) in _shared_mounts):
         return
     signs = {names.attempt_file(ticket.attempt, names.CLAIM)}
