@@ -36,6 +36,7 @@ from ckptfs._model.tree import PyTree
 from ckptfs._progress import Progress
 from ckptfs._reading.load import LoadOptions, load_selection
 from ckptfs._runtime.group import DEFAULT_TIMEOUT
+from ckptfs._runtime.team import Team
 from ckptfs._storage import events
 from ckptfs._storage.folder import Folder
 from ckptfs._storage.location import Location, Where, locate, release
@@ -157,6 +158,7 @@ class CheckpointManager:
         target: PyTree = None,
         *,
         fallback: bool = False,
+        together: bool = False,
         **load_options: Any,
     ) -> PyTree:
         """Loads a step, by default the latest, with the options of `ckptfs.load`.
@@ -164,18 +166,20 @@ class CheckpointManager:
         If the latest is damaged, the error names the newest good one; `fallback` loads that.
         """
         self._saver.let_save_end()
-        allow_unmarked, options = self._load_options(load_options)
+        steps = [] if step is None else [step_number(step)]
+        is_joint = together or (fallback and step is None)
+        with self._calls.together("load", *steps, alone=not is_joint) as group:
+            allow_unmarked, options = self._load_options(load_options)
 
-        def load(found: Selection) -> PyTree:
-            with events.measured("loaded", found.source.folder.location) as tally:
-                return self._load(found, target, options, tally)
+            def load(found: Selection, team: Team) -> PyTree:
+                with events.measured("loaded", found.source.folder.location) as tally:
+                    return self._load(found, target, options, tally, team)
 
-        if step is not None:
-            with self._calls.observed(), events.about_step(number := step_number(step)):
-                return load(find(self._run.folder_of(number), allow_unmarked))
-        with self._calls.together("load", alone=not fallback) as group:
+            if steps:
+                with events.about_step(steps[0]), Team(group, together) as team:
+                    return load(find(self._run.folder_of(steps[0]), allow_unmarked), team)
             search = LatestStep(self._run, group, self._keeper.damaged, fallback, allow_unmarked)
-            if loaded := search.load(load):
+            if loaded := search.load(load, together):
                 return loaded.value
             sign = group.decide(lambda _: earlier_work(self._run, NotFoundError))
         raise NotFoundError(sign or f"{self.root} has no committed step")
@@ -186,11 +190,13 @@ class CheckpointManager:
         *,
         fallback: bool = False,
         items: Mapping[str, Any] | None = None,
+        together: bool | None = None,
         **load_options: Any,
     ) -> tuple[int, PyTree]:
         """Returns the step to run next and its state: `(0, state)` for a new run.
 
-        Each of the `items`, such as a data iterator, is set to its state at the same step.
+        Each of the `items`, such as a data iterator, is set to its state at the same step. The
+        processes read `together`, as in `ckptfs.load`, wherever that saves reads; False forbids it.
         """
         self._saver.leave_seat()
         with self._calls.together("resume") as group:
@@ -198,19 +204,19 @@ class CheckpointManager:
             allow_unmarked, options = self._load_options(load_options)
             holders = check_resumable(items)
 
-            def load(found: Selection) -> tuple[list[Callable[[], object]], PyTree]:
+            def load(found: Selection, team: Team) -> tuple[list[Callable[[], object]], PyTree]:
                 with events.measured("loaded", found.source.folder.location) as tally:
                     setters = [
                         read_state(found, *i, tally, self._calls.alone) for i in holders.items()
                     ]
-                    return setters, self._load(found, state, options, tally)
+                    return setters, self._load(found, state, options, tally, team)
 
             def take_over(_: object) -> str | None:
                 self._keeper.tenure.take_over()
                 return None if loaded else earlier_work(self._run, InvalidArgumentError)
 
             search = LatestStep(self._run, group, self._keeper.damaged, fallback, allow_unmarked)
-            loaded = search.load(load)
+            loaded = search.load(load, together)
             for set_state in loaded.value[0] if loaded else ():
                 set_state()
             if sign := group.decide(take_over):
@@ -358,7 +364,12 @@ class CheckpointManager:
         return options.pop("allow_unmarked", self._run.allow_unmarked), LoadOptions(**options)
 
     def _load(
-        self, found: Selection, target: PyTree, options: LoadOptions, tally: events.Tally
+        self,
+        found: Selection,
+        target: PyTree,
+        options: LoadOptions,
+        tally: events.Tally,
+        team: Team,
     ) -> PyTree:
         if options.item is None:
             kinds, usual = found.source.kinds, (self._state_name, "state", "pytree")
@@ -366,4 +377,4 @@ class CheckpointManager:
             is_lost = self._state_name != "default" and kinds.get(self._state_name) is Kind.OPAQUE
             trees = (name for name in usual if is_lost or kinds.get(name) is Kind.TREE)
             options = replace(options, item=next(trees, None))
-        return load_selection(found, target, options, tally, self._calls.alone)
+        return load_selection(found, target, options, tally, self._calls.alone, team)

@@ -17,6 +17,7 @@ from ckptfs._formats.base import Selection
 from ckptfs._formats.detect import find
 from ckptfs._manager.run import Run
 from ckptfs._runtime.group import Group
+from ckptfs._runtime.team import DifferentCheckpointsError, Team
 from ckptfs._storage import events
 from ckptfs._storage.folder import Folder
 from ckptfs.errors import (
@@ -52,19 +53,19 @@ class LatestStep:
         self._passed: dict[int, str] = {}
         self._chosen: Step | None = None
 
-    def load(self, load: Callable[[Selection], T]) -> Loaded[T] | None:
+    def load(self, load: Callable[[Selection, Team], T], together: bool | None) -> Loaded[T] | None:
         tries = 0
         while (choice := self._group.decide(self._choose) or self._ask_the_others()) is not None:
             number, name = choice
             error: Exception | None = None
             try:
-                with events.about_step(number):
+                with events.about_step(number), Team(self._group, together) as team:
                     found = find(self._run.root / name, self._allow_unmarked)
-                    value = load(found)
+                    value = load(found, team)
                 outcome = ["loaded", digest(found.source.status.marker or b"")]
             except CorruptCheckpointError as damage:
                 error, outcome = damage, ["damaged", str(damage)]
-            except (IncompleteCheckpointError, NotFoundError) as absence:
+            except (IncompleteCheckpointError, NotFoundError, DifferentCheckpointsError) as absence:
                 error, outcome = absence, ["absent", ""]
             verdict, text = self._group.decide(self._judge, outcome)
             if verdict == "loaded":

@@ -13,6 +13,7 @@ from ckptfs._progress import Progress, check_progress
 from ckptfs._reading.fill import fill
 from ckptfs._reading.match import Leniency, match, select
 from ckptfs._runtime.service import process_count, process_index
+from ckptfs._runtime.team import Team
 from ckptfs._storage.events import Tally
 from ckptfs.errors import InvalidArgumentError, TreeMismatchError
 
@@ -33,7 +34,12 @@ class LoadOptions(Leniency):
 
 
 def load_selection(
-    found: Selection, target: PyTree, options: LoadOptions, tally: Tally, alone: bool = False
+    found: Selection,
+    target: PyTree,
+    options: LoadOptions,
+    tally: Tally,
+    alone: bool = False,
+    team: Team | None = None,
 ) -> PyTree:
     """`alone` makes this process the only one, for items that have a value for each."""
     if target is items.Files:

@@ -1,0 +1,68 @@
+"""The processes of a group during one attempt at loading, which ends alike on all of them.
+
+`ckptfs.load`, `materialize` and the manager put all of an attempt, from finding the checkpoint on,
+inside `with Team(...)`. A process that leaves the block, early or with an error, still answers the
+exchange that the others wait in. So nobody enters a collective without the rest, and the group is
+in step afterwards, and may try another checkpoint. Whoever tries again does so around the block,
+on every process, and never inside it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from ckptfs import errors
+from ckptfs._runtime.group import Group
+from ckptfs.errors import InvalidArgumentError, ProcessError
+
+
+class DifferentCheckpointsError(ProcessError):
+    """The processes opened different checkpoints, or different versions of one."""
+
+
+class Team:
+    """Used inside `group.taking_part`. If `together` is None, reads are shared where that pays."""
+
+    def __init__(self, group: Group, together: bool | None) -> None:
+        if not (together is None or isinstance(together, bool)):
+            raise InvalidArgumentError(f"together must be True or False, not {together!r}")
+        self.index, self.size = group.index, group.size
+        self.shares_reads = together is not False and group.size > 1
+        self.insists = together is True
+        self._group, self._is_open = group, group.size > 1
+
+    def __enter__(self) -> Team:
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if error is None:
+            while self._is_open:
+                self._exchange({}, lambda offers: None)
+        elif self._is_open and isinstance(error, Exception):
+            self._exchange({"failure": [type(error).__name__, str(error)]}, lambda offers: None)
+
+    def decide(self, action: Callable[[list[Any]], Any], offer: Any = None) -> Any:
+        """As `Group.decide`, but raises any process's error. One that has finished offers None."""
+        return self._exchange({"offer": offer}, action)
+
+    def confirm(self) -> None:
+        """Returns once every process has come this far."""
+        self.decide(lambda offers: None)
+
+    def _exchange(self, message: dict[str, Any], action: Callable[[list[Any]], Any]) -> Any:
+        def answer(messages: list[dict[str, Any]]) -> dict[str, Any]:
+            for process, each in enumerate(messages):
+                if "failure" in each:
+                    return {"failure": [process, *each["failure"]]}
+            if not any(messages):
+                return {}
+            return {"result": action([each.get("offer") for each in messages])}
+
+        self._is_open = False  # If the exchange itself fails, the group tells the others.
+        reply = self._group.decide(answer, message)
+        self._is_open = "result" in reply
+        if "failure" in reply and "failure" not in message:
+            process, kind, text = reply["failure"]
+            raise getattr(errors, kind, ProcessError)(f"process {process} failed: {kind}: {text}")
+        return reply.get("result")
