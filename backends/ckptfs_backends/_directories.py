@@ -6,10 +6,13 @@ import os
 import shutil
 import stat
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import TypeVar
 
 from ckptfs import InvalidKeyError, StorageError, TransientError
 from ckptfs_backends import _posix
+
+T = TypeVar("T")
 
 STAGING = ".ckptfs-staging-"
 """Begins the name of each file of the backend's own, which is no object."""
@@ -20,12 +23,17 @@ _TRIES = 20
 
 def create_file(path: str) -> int:
     """Opens a new file for writing, in a directory that is made if need be."""
+    return create(path, lambda: os.open(path, _posix.CREATING, 0o666))
+
+
+def create(path: str, make: Callable[[], T]) -> T:
+    """Calls `make`, which creates `path`, once the directory is there."""
     # Another thread or process may prune the directory between its making and its use.
     for _ in range(_TRIES):
         with contextlib.suppress(FileNotFoundError):
             try:
                 make_parents(path)
-                return os.open(path, _posix.CREATING, 0o666)
+                return make()
             except NotADirectoryError:
                 raise InvalidKeyError(f"{os.path.dirname(path)} is not a directory") from None
     raise StorageError(f"cannot create {os.path.dirname(path)}; is it behind a broken link?")

@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import functools
 import os
 import pathlib
 import re
@@ -9,7 +10,7 @@ import stat
 import sys
 import time
 import uuid
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import ClassVar
 
@@ -31,7 +32,7 @@ from ckptfs import (
     UnsupportedError,
     Url,
 )
-from ckptfs_backends import _directories, _file_lock, _mounts, _posix
+from ckptfs_backends import _cloning, _directories, _file_lock, _mounts, _posix
 from ckptfs_backends._directories import ABSENT, STAGING
 
 _LOCK = STAGING + "lock"
@@ -55,6 +56,7 @@ class LocalStorage(Storage):
     """The files below `root`.
 
     A write goes to a hidden file, which is synced and then renamed into place; only a swap locks.
+    A copy is a reflink or a hard link.
     Symlinks are read through, but a listing or a deletion never enters a linked directory.
     """
 
@@ -84,6 +86,7 @@ class LocalStorage(Storage):
         """Names the directory that the user chose: its mount counts, and it is never pruned."""
         self._home = os.path.join(path, "")
         self._mount = _mounts.mount_of(path)
+        self._may_reflink = True
         self.capabilities = type(self).capabilities
         if not self._mount.is_posix:
             self.capabilities = replace(
@@ -115,9 +118,21 @@ class LocalStorage(Storage):
         path = self.local_path(key)
         if if_absent and not self.capabilities.exclusive_create:
             raise UnsupportedError(f"{path}: this mount cannot create exclusively")
-        with self._staged(key, parts) as staging, _translated(path):
+        with self._staged(key, self._writer(parts, path)) as staging, _translated(path):
             _publish(staging, path, if_absent)
             _posix.sync_directory(os.path.dirname(path))
+
+    def copy_object(self, source: str, destination: str) -> None:
+        old, new = self.local_path(source), self.local_path(destination)
+        # On Windows, a file that is open under one name cannot be deleted under another.
+        if sys.platform == "win32" or not self._mount.is_posix:
+            raise UnsupportedError(f"{new}: this filesystem cannot link files")
+        with self._reading(source, 0, None) as (original, _):
+            if not (self._may_reflink and self._reflink(original, destination)):
+                _posix.sync(original)  # Another program may have written it.
+                self._link(old, destination)
+        with _translated(new):
+            _posix.sync_directory(os.path.dirname(new))
 
     def compare_and_swap(self, key: str, expected: bytes, data: bytes) -> bool:
         path = self.local_path(key)
@@ -126,7 +141,7 @@ class LocalStorage(Storage):
         if not self._holds(key, expected):
             return False
         directory, swapped = os.path.dirname(path), False
-        with self._staged(key, Parts([data])) as staging, _translated(path):
+        with self._staged(key, self._writer(Parts([data]), path)) as staging, _translated(path):
             with contextlib.suppress(*ABSENT), _file_lock.held(os.path.join(directory, _LOCK)):
                 if self._holds(key, expected):
                     _posix.replace_existing(staging, path)
@@ -221,9 +236,50 @@ class LocalStorage(Storage):
             return False
         return is_read and data == expected
 
+    def _writer(self, parts: Parts, path: str) -> Callable[[int], None]:
+        return functools.partial(_write, parts=parts, path=path)
+
+    def _reflink(self, original: int, key: str) -> bool:
+        path = self.local_path(key)
+        try:
+            fill = functools.partial(_cloning.reflink, original)
+            with _translated(path), self._staged(key, fill) as staging:
+                _publish(staging, path, if_absent=False)
+        except _cloning.NoReflinkError:
+            self._may_reflink = False
+            return False
+        return True
+
+    def _link(self, source: str, key: str) -> None:
+        path = self.local_path(key)
+        with self._staging_name(key) as staging, _translated(path):
+            try:
+                _cloning.link(source, path)
+            except FileExistsError:
+                # With its old time, a sweep would take the link, and a cache might miss the change.
+                _cloning.touch(source)
+                _cloning.link(source, staging)
+                _publish(staging, path, if_absent=False)
+                with contextlib.suppress(*ABSENT):
+                    os.unlink(staging)  # A rename between two names of one file leaves both.
+
     @contextlib.contextmanager
-    def _staged(self, key: str, parts: Parts) -> Iterator[str]:
-        """Gives a hidden, synced file beside the key's own, and removes it after a failure."""
+    def _staged(self, key: str, fill: Callable[[int], None]) -> Iterator[str]:
+        """Gives a hidden file that `fill` has written, synced."""
+        path = self.local_path(key)
+        with self._staging_name(key) as staging:
+            with _translated(path):
+                descriptor = _directories.create_file(staging)
+            try:
+                _write_synced(descriptor, fill, path)
+            finally:
+                with _translated(path):
+                    os.close(descriptor)
+            yield staging
+
+    @contextlib.contextmanager
+    def _staging_name(self, key: str) -> Iterator[str]:
+        """Gives a hidden name beside the key's own, and removes its file after a failure."""
         path = self.local_path(key)
         if STAGING in key:
             raise InvalidKeyError(f"{path}: names with {STAGING!r} are reserved")
@@ -235,17 +291,11 @@ class LocalStorage(Storage):
         directory = os.path.dirname(path)
         staging = os.path.join(directory, STAGING + uuid.uuid4().hex)
         try:
-            with _translated(path):
-                descriptor = _directories.create_file(staging)
-            try:
-                _write_synced(descriptor, parts, path)
-            finally:
-                with _translated(path):
-                    os.close(descriptor)
             yield staging
         except BaseException:
-            with contextlib.suppress(OSError):
+            with contextlib.suppress(OSError, ValueError):
                 os.unlink(staging)
+            with contextlib.suppress(OSError, ValueError):
                 self._prune(directory)
             raise
 
@@ -309,7 +359,13 @@ def _file_size(status: os.stat_result, path: str) -> int:
     return status.st_size
 
 
-def _write_synced(descriptor: int, parts: Parts, path: str) -> None:
+def _write_synced(descriptor: int, fill: Callable[[int], None], path: str) -> None:
+    fill(descriptor)
+    with _translated(path):
+        _posix.sync(descriptor)
+
+
+def _write(descriptor: int, parts: Parts, path: str) -> None:
     written = flushed = 0
     for part in parts:
         rest = memoryview(part)
@@ -321,8 +377,6 @@ def _write_synced(descriptor: int, parts: Parts, path: str) -> None:
         if written - flushed >= _WRITEBACK_BYTES:
             _posix.start_writeback(descriptor, flushed, written - flushed)
             flushed = written
-    with _translated(path):
-        _posix.sync(descriptor)
 
 
 def _publish(staging: str, path: str, if_absent: bool) -> None:

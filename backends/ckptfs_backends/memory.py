@@ -59,6 +59,10 @@ class MemoryStorage(Storage):
             self._objects[key] = bytearray(data), time.time()
             return True
 
+    def copy_object(self, source: str, destination: str) -> None:
+        with self._lock:  # No stored bytes ever change, so two keys can share them.
+            self._objects[destination] = self._get(source), time.time()
+
     def size(self, key: str) -> int:
         return len(self._get(key))
 

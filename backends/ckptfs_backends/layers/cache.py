@@ -81,8 +81,9 @@ class CacheLayer(Layer):
         if not (version and is_inside and self._fill(key, version, views, offset)):
             self.inner.read_into(key, buffers, offset)
 
-    # The next read sees a swap as it sees any write.
+    # The next read sees a swap or a copy as it sees any write.
     compare_and_swap = Layer.compare_and_swap
+    copy_object = Layer.copy_object
 
     def _is_small_metadata(self, key: str) -> bool:
         """Markers and claims decide commits, so they never depend on a storage's times."""

@@ -28,6 +28,7 @@ from ckptfs import (
     Storage,
     StorageError,
     TransientError,
+    UnsupportedError,
 )
 from ckptfs.kit import Download, Option, check_range
 
@@ -126,6 +127,15 @@ class EncryptLayer(Layer):
             if self._decrypted(key, stored) == expected:
                 replaced = stored
         return super().compare_and_swap(key, replaced, sealed)
+
+    def copy_object(self, source: str, destination: str) -> None:
+        """Nothing binds the stored bytes to their name, so a copy of them opens as they do."""
+        stored = _Object(source, self._look(source), self._fetcher(source))
+        # A key file may have changed since, and one checkpoint must not mix two keys.
+        if len(stored.head.header) < _segments.HEADER_BYTES or not self._opens(stored, 0):
+            raise UnsupportedError(f"cannot copy {source!r}: it is damaged or has another key")
+        self._heads.pop(destination, None)
+        super().copy_object(source, destination)
 
     # These see only names, which stay as they are.
     exists = Layer.exists

@@ -65,6 +65,7 @@ class ThrottleLayer(Layer):
     # Pacing changes no byte and no key, so these get past nothing.
     rename_tree = Layer.rename_tree
     compare_and_swap = Layer.compare_and_swap
+    copy_object = Layer.copy_object
 
     def _paced(self, parts: Parts, piece_bytes: int) -> Iterator[Buffer]:
         for part in parts:

@@ -28,6 +28,8 @@ _WELL_KNOWN_SCHEMES = frozenset({
     "adl", "dropbox", "ftp", "gdrive", "github", "hdfs", "hf", "http", "https", "oci", "oss", "s3a",
     "sftp", "smb", "ssh", "tar", "webdav", "webhdfs", "zip",
 })  # fmt: skip
+# Any other option may choose the place, or what its bytes mean.
+_TUNING = frozenset({"commit", "concurrency", "direct_io", "timeout"})
 _LAYERS_AND_PATH = re.compile(r"([\w+-]+)\+(?:[/~]|\.\.?/|[^:]*\?\w+=)")
 
 
@@ -74,6 +76,12 @@ class Address:
         """Equal for two addresses of one place. A hidden option counts: it may choose the place."""
         options = {name: _as_text(value) for name, value in self.url.options.items()}
         return replace(self.url, options=options), self.layers, self.wraps
+
+    def contents(self) -> object:
+        """Equal for two addresses of the same objects, however each is tuned."""
+        options = {**self.url.options, **dict(self.paths)}
+        deciding = {name: value for name, value in options.items() if name not in _TUNING}
+        return replace(self, url=replace(self.url, options=deciding)).identity()
 
     def __str__(self) -> str:
         url, alias = self.url, self.alias

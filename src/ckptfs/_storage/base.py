@@ -121,11 +121,12 @@ class Storage(abc.ABC):
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
-        # An inherited swap would get past a subclass's own `read` or `write`.
-        related = {"read", "write", "compare_and_swap"}
-        nearest = next(base for base in cls.__mro__ if not related.isdisjoint(vars(base)))
-        if "compare_and_swap" not in vars(nearest):
-            cls.compare_and_swap = Storage.compare_and_swap  # type: ignore[method-assign]
+        # Inherited, these would get past a subclass's own `read` or `write`.
+        for shortcut in ("compare_and_swap", "copy_object"):
+            related = {"read", "write", shortcut}
+            nearest = next(base for base in cls.__mro__ if not related.isdisjoint(vars(base)))
+            if shortcut not in vars(nearest):
+                setattr(cls, shortcut, getattr(Storage, shortcut))
 
     @abc.abstractmethod
     def read(self, key: str, offset: int = 0, length: int | None = None) -> Buffer:
@@ -206,6 +207,16 @@ class Storage(abc.ABC):
         overrides `read` or `write` does not inherit this method.
         """
         raise UnsupportedError(f"{type(self).__name__} cannot compare and swap")
+
+    def copy_object(self, source: str, destination: str) -> None:
+        """Copies an object without sending its bytes: by a link, or on the server.
+
+        The copy appears whole or not at all, replaces `destination`, and is as durable as a write.
+        Overwriting or deleting either object leaves the other. Raises `NotFoundError` for a missing
+        source. `UnsupportedError` means that nothing was done, and that the caller should `write`.
+        A subclass that overrides `read` or `write` does not inherit this method.
+        """
+        raise UnsupportedError(f"{type(self).__name__} cannot copy an object")
 
     def is_link(self, key: str) -> bool:
         """Tells whether the key's last segment is a link, on a storage that has links.

@@ -11,7 +11,7 @@ from ckptfs._storage import keys, layer
 from ckptfs._storage.base import Buffer, Capabilities, Entry, Parts, Storage
 from ckptfs._storage.calls import Caller
 from ckptfs._storage.gate import Kind
-from ckptfs._storage.location import Location, commits_by_rename, secrets_of
+from ckptfs._storage.location import Location, commits_by_rename, key_within, secrets_of
 from ckptfs._storage.threads import parallel_map
 from ckptfs.errors import (
     AlreadyExistsError,
@@ -137,6 +137,20 @@ class Folder:
             raise UnsupportedError(f"{self / name} is damaged, so it cannot be compared")
         key = self._key(name)
         return self._call(name, lambda storage: storage.compare_and_swap(key, expected, data))
+
+    def can_clone_from(self, source: Folder) -> bool:
+        """False if `clone` is sure to be unsupported. Makes no request."""
+        has_copy = layer.implements(self.location.storage, "copy_object")
+        return has_copy and key_within(self.location, source.location / "any") is not None
+
+    def clone(self, name: str, source: Folder, source_name: str) -> None:
+        """Copies without moving the bytes, or raises `UnsupportedError` having done nothing."""
+        key = self._key(name)
+        original = key_within(self.location, source.location / keys.check_key(source_name))
+        if original is None:
+            raise UnsupportedError(f"{self} and {source} are not in one storage")
+        kind = Kind.LONG if self.workers > 1 else Kind.STREAM  # A server may take minutes.
+        self._call(name, lambda storage: storage.copy_object(original, key), kind)
 
     def is_link(self) -> bool:
         key = self.location.key

@@ -30,6 +30,7 @@ SHORTCUTS: Mapping[str, frozenset[str]] = {
     "sweep": frozenset({"list_objects", "delete"}),
     "rename_tree": frozenset({"write", "list_objects", "delete"}),
     "compare_and_swap": frozenset({"read", "write"}),
+    "copy_object": frozenset({"read", "write"}),
     "local_path": BASIC,
     # It moves no bytes, and a link that passed for a folder would have its target emptied.
     "is_link": frozenset(),
@@ -44,6 +45,8 @@ class Call:
     method: str
     key: str
     nbytes: int = 0
+    source: str | None = None
+    """For a "write" that is a copy, the key that it copies."""
 
 
 class Layer(Storage):
@@ -108,7 +111,7 @@ class Layer(Storage):
         """Runs around each call that this class passes on; `proceed()` performs it.
 
         Where `inner` derives a method from the basic five, each underlying call is intercepted.
-        A swap shows as a "write".
+        A swap shows as a "write", and so does a copy, with a `source` and no bytes.
         """
         return proceed()
 
@@ -184,6 +187,12 @@ class Layer(Storage):
             return self.inner.compare_and_swap(key, expected, data)
 
         return self.intercept(call, proceed)
+
+    def copy_object(self, source: str, destination: str) -> None:
+        if not implements(self.inner, "copy_object"):
+            return super().copy_object(source, destination)
+        call = Call("write", destination, source=source)
+        return self.intercept(call, lambda: self.inner.copy_object(source, destination))
 
     def is_link(self, key: str) -> bool:
         if not implements(self.inner, "is_link"):

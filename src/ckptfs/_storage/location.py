@@ -16,6 +16,7 @@ from ckptfs._storage.address import Address, Wrap, resolve
 from ckptfs._storage.base import Storage
 from ckptfs._storage.calls import Caller
 from ckptfs._storage.forks import ProcessLocal
+from ckptfs._storage.layer import Layer
 from ckptfs._storage.opening import open_address, root_path, wrapped
 from ckptfs._storage.paths import PathMethods
 from ckptfs.errors import InvalidArgumentError, InvalidUrlError, UnsupportedError
@@ -217,6 +218,23 @@ def release(location: Location, where: Where) -> None:
 def secrets_of(location: Location) -> list[str]:
     source = location._source
     return source.address.secrets() if isinstance(source, _Connection) else []
+
+
+def key_within(location: Location, other: Location) -> str | None:
+    """The key of `other` in the storage of `location`, if it surely lies there."""
+    if location._shares_storage_with(other):
+        return other.key
+    ours, theirs = location._at("")._address(), other._at("")._address()
+    if ours and theirs and ours.contents() == theirs.contents():
+        return other.key
+    # Two plain storages of one kind may be rooted at different depths of a disk.
+    storage = location.storage
+    if type(storage) is type(other.storage) and not isinstance(storage, Layer):
+        root, path = storage.local_path(""), other.storage.local_path(other.key)
+        if root and path and pathlib.PurePath(path).is_relative_to(root):
+            key = "/".join(pathlib.PurePath(path).relative_to(root).parts)
+            return key if keys.is_key(key) and storage.local_path(key) == path else None
+    return None
 
 
 def commits_by_rename(location: Location) -> bool:

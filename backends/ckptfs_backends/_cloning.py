@@ -1,0 +1,64 @@
+"""Giving a file's bytes a second name without writing them: a reflink, or else a hard link.
+
+Two hard links are one file. They still behave as two objects, because the local backend changes no
+file once it has a name: writes and swaps rename a new file over the old one.
+"""
+
+import errno
+import os
+import sys
+
+from ckptfs import NotFoundError, UnsupportedError
+from ckptfs_backends import _directories
+
+_FICLONE = 0x40049409
+# Another filesystem, too many links, someone else's file, or a filesystem that has no links.
+_CANNOT_LINK = (
+    errno.EXDEV, errno.EMLINK, errno.EPERM, errno.EACCES, errno.EINVAL, errno.ENOSYS,
+    errno.ENOTSUP, errno.EOPNOTSUPP,
+)  # fmt: skip
+_FAILED = (errno.EIO, errno.ENOSPC, errno.EDQUOT)
+
+
+class NoReflinkError(Exception):
+    """These two files cannot share blocks."""
+
+
+def reflink(source: int, destination: int) -> None:
+    """Makes an empty file share the blocks of another, as Btrfs, XFS and ZFS can."""
+    if sys.platform != "linux":
+        raise NoReflinkError
+    import fcntl
+
+    try:
+        fcntl.ioctl(destination, _FICLONE, source)
+    except OSError as error:
+        if error.errno in _FAILED:
+            raise
+        raise NoReflinkError from error
+
+
+def link(source: str, destination: str) -> None:
+    """Adds a name, in a directory that is made if need be. Raises `FileExistsError` if taken."""
+
+    def add_name() -> None:
+        try:
+            # Linux would link a symlink itself, which may lead nowhere from its new place.
+            os.link(os.path.realpath(source), destination)
+        except OSError as error:
+            if error.errno in _CANNOT_LINK:
+                raise UnsupportedError(f"cannot link to {source}: {error.strerror}") from error
+            if isinstance(error, _directories.ABSENT) and not os.path.isfile(source):
+                raise NotFoundError(f"{source} does not exist") from error
+            raise
+
+    _directories.create(destination, add_name)
+
+
+def touch(path: str) -> None:
+    try:
+        os.utime(path)
+    except _directories.ABSENT as error:
+        raise NotFoundError(f"{path} does not exist") from error
+    except PermissionError as error:
+        raise UnsupportedError(f"cannot link to {path}: {error.strerror}") from error
