@@ -48,7 +48,7 @@ class Client:
     """obstore's stores for one bucket, and calls to them that raise ckptfs's errors."""
 
     def __init__(self, bucket: str, settings: Mapping[str, Any], timeout: float) -> None:
-        self._bucket, self._settings = bucket, settings
+        self.bucket, self.settings, self.timeout = bucket, settings, timeout
         self.endpoint: str = settings.get("aws_endpoint_url_s3", "")
         self.is_anonymous = bool(settings.get("skip_signature") or os.getenv("AWS_SKIP_SIGNATURE"))
         self.plain = kit.ProcessLocal(functools.partial(self.open, timeout))
@@ -69,10 +69,10 @@ class Client:
             },
         }
         return obstore()._store.S3Store(
-            self._bucket,
+            self.bucket,
             client_options={**client, "allow_http": self.endpoint.startswith("http:")},
             retry_config=retries,
-            **self._settings,
+            **self.settings,
         )
 
     def ask(self, function: str, *args: Any, **options: Any) -> Any:
@@ -85,9 +85,9 @@ class Client:
         except (MemoryError, CkptfsError):
             raise
         except Exception as error:
-            secrets = [self._settings.get(name) for name in _SECRETS]
+            secrets = [self.settings.get(name) for name in _SECRETS]
             secrets += [os.environ.get(f"AWS_{name.upper()}") for name in _SECRETS]
-            failure = _translate(error, self._bucket, secrets)
+            failure = _translate(error, self.bucket, secrets)
         # Raised here, so that the client's error is not chained to it.
         raise failure
 
@@ -156,7 +156,7 @@ def _translate(error: Exception, bucket: str, secrets: Iterable[object]) -> Stor
     if "Received redirect without LOCATION" in text:
         return StorageError(f"the bucket {bucket!r} is in another region; set the option 'region'")
     if status is not None:
-        cls = _class_of(int(status[1]), code, isinstance(error, FileNotFoundError))
+        cls = class_of(int(status[1]), code, isinstance(error, FileNotFoundError))
         message = f"S3 answered {status[1]} {code}: {_element('Message', text)}".rstrip(": ")
     elif code:
         # An upload's completion can fail after its "200 OK" has been sent.
@@ -172,7 +172,7 @@ def _translate(error: Exception, bucket: str, secrets: Iterable[object]) -> Stor
     return cls(kit.redact(message, secrets))
 
 
-def _class_of(status: int, code: str, is_about_an_object: bool) -> type[StorageError]:
+def class_of(status: int, code: str, is_about_an_object: bool) -> type[StorageError]:
     if code in _TRANSIENT_CODES:
         return TransientError
     if code in _DENIED_CODES:

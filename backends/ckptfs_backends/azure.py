@@ -86,9 +86,7 @@ class AzureStorage(kit.DownloadingStorage):
         self._download(key, download)
 
     def write(self, key: str, parts: Parts, *, if_absent: bool = False) -> None:
-        if key.endswith("."):
-            raise InvalidKeyError(f"Azure would store {key!r} under another name")
-        blob = self._blob(key)
+        blob = self._new_blob(key)
         condition = {"if_none_match": "*"} if if_absent else {}
         chunks = parts.chunks(CHUNK_BYTES)
         chunk: bytes | None = next(chunks, b"")
@@ -128,6 +126,13 @@ class AzureStorage(kit.DownloadingStorage):
         except (NotFoundError, AlreadyExistsError):
             return False
         return True
+
+    def copy_object(self, source: str, destination: str) -> None:
+        from ckptfs_backends._azure_copy import copy
+
+        blob, properties = self._new_blob(destination), self._properties(source)
+        if source != destination:
+            copy(self._blob(source), blob, properties, self._errors)
 
     def size(self, key: str) -> int:
         return int(self._properties(key).size)
@@ -175,6 +180,11 @@ class AzureStorage(kit.DownloadingStorage):
 
     def _blob(self, key: str) -> Any:
         return self._client.get().get_blob_client(_checked(key))
+
+    def _new_blob(self, key: str) -> Any:
+        if key.endswith("."):
+            raise InvalidKeyError(f"Azure would store {key!r} under another name")
+        return self._blob(key)
 
     def _if_still(self, tag: str | None) -> dict[str, Any]:
         return {"etag": tag, "match_condition": self._unchanged} if tag else {}

@@ -23,6 +23,7 @@ from ckptfs import (
     Parts,
     PermissionDeniedError,
     StorageError,
+    UnsupportedError,
     Url,
     kit,
 )
@@ -132,6 +133,15 @@ class GcsStorage(kit.DownloadingStorage):
             return False
         return True
 
+    def copy_object(self, source: str, destination: str) -> None:
+        # Within one storage class the first request does it all. Otherwise each does a stretch.
+        progress = self._rewrite(source, destination)
+        while not progress.get("done"):
+            if not (token := progress.get("rewriteToken")):
+                raise StorageError(f"GCS neither copied {source!r} nor said how to go on")
+            go_on = functools.partial(self._rewrite, source, destination, rewriteToken=token)
+            progress = _buckets.retry_step(go_on)
+
     def size(self, key: str) -> int:
         return self._size_of({**self._describe(key), "name": key})
 
@@ -171,6 +181,16 @@ class GcsStorage(kit.DownloadingStorage):
         from ckptfs_backends._gcs_upload import Upload
 
         Upload(self._client, self._bucket, _checked(key), generation).run(parts)
+
+    def _rewrite(self, source: str, destination: str, **query: str) -> dict[str, Any]:
+        old, new = (quote(_checked(key), safe="") for key in (source, destination))
+        path = f"{self._objects}/{old}/rewriteTo/b/{self._bucket}/o/{new}"
+        reply = self._client.request("POST", self._client.url(path, **query))
+        if reply.status in (404, 405, 501):
+            self._describe(source)  # Raises if it is the source or the bucket that is missing.
+            raise UnsupportedError(f"the server did not copy {source!r}: {reply.status}")
+        self._check(reply, source)
+        return reply.json()
 
     def _fetch(self, key: str, download: kit.Download, span: Mapping[str, str]) -> bool:
         """Returns False if the object is stored as gzip, and the server cut the range from that."""

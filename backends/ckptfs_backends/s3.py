@@ -26,7 +26,7 @@ from ckptfs import (
     Url,
     kit,
 )
-from ckptfs_backends import _buckets
+from ckptfs_backends import _buckets, _s3_copy
 from ckptfs_backends._s3_client import NOT_PARTIAL, Client, obstore
 from ckptfs_backends._s3_servers import FOLDER_TAG, Server
 from ckptfs_backends._s3_settings import settings
@@ -189,6 +189,17 @@ class S3Storage(kit.DownloadingStorage):
             except NotFoundError:
                 return False
         raise UnsupportedError("this S3 server cannot replace an object only if it is unchanged")
+
+    def copy_object(self, source: str, destination: str) -> None:
+        self._check(source)
+        self._check(destination)
+        self._server.refuse_nesting(destination, self.exists)
+        self._server.remove_emptied_folder(destination)
+        try:
+            _s3_copy.copy(self._client, source, destination)
+        except NotFoundError:
+            self.size(source)  # Tells a missing bucket from a missing key.
+            raise
 
     def size(self, key: str) -> int:
         self._check(key)

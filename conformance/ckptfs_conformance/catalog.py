@@ -8,8 +8,8 @@ from ckptfs_conformance.check import LEVELS, Check
 
 _MODULES = (
     "capabilities", "reads", "writes", "listings", "deletes", "keys", "creates", "renames",
-    "threads", "sharing", "swaps", "sizes", "large_races", "urls", "errors", "model",
-    "endurance", "checkpoints", "crashes", "processes",
+    "threads", "sharing", "swaps", "copies", "sizes", "large_races", "urls", "errors",
+    "model", "endurance", "checkpoints", "crashes", "processes",
 )  # fmt: skip
 
 

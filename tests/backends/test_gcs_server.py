@@ -98,3 +98,12 @@ def test_runs_as_a_process(pytestconfig):
         finally:
             process.kill()
     assert listing.json() == {"kind": "storage#objects"}
+
+
+def test_rewrite(bucket, gcs_server):
+    gcs_server.put("a/ü", b"12345")
+    gcs_server.rewrite_bytes = 3
+    token, *progress = bucket.blob("b/ü").rewrite(bucket.blob("a/ü"))
+    assert progress == [3, 5] and not bucket.blob("b/ü").exists()
+    assert bucket.blob("b/ü").rewrite(bucket.blob("a/ü"), token) == (None, 5, 5)
+    assert bucket.blob("b/ü").download_as_bytes() == b"12345"

@@ -9,7 +9,7 @@ from ckptfs_conformance import ConformanceSuite
 from tests.support.servers import fresh_s3_url, use_s3_test_keys
 
 # rclone writes objects in place, so whether a reader meets half of one is a matter of timing.
-IN_PLACE = ("during_overwrite", "atomic_overwrite", "crash.overwrite")
+IN_PLACE = ("during_overwrite", "atomic_overwrite", "crash.overwrite", "copy.never_torn")
 
 
 @pytest.fixture(params=["minio", "seaweedfs", "rclone_s3", "azurite"])

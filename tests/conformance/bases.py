@@ -92,6 +92,11 @@ class Swapping(FiveMethods):
             return swapped
 
 
+class Copying(FiveMethods):
+    def copy_object(self, source, destination):
+        self.put(destination, self.get(source))
+
+
 class Renaming(FiveMethods):
     capabilities = Capabilities(atomic_rename=True)
 

@@ -11,6 +11,7 @@ from ckptfs_conformance.target import Target
 from tests.conformance import legal
 from tests.conformance.bases import (
     SMALL_THOROUGH,
+    Copying,
     ReadOnly,
     Serviced,
     Swapping,
@@ -71,6 +72,12 @@ def test_swaps_pass_where_they_exist_and_are_skipped_elsewhere(tmp_path):
     target = Target(open_backend(SwappingFiles, tmp_path))
     results = [run_check(target, check) for check in checks if check.level == "crash"]
     assert [(r.status, r.detail) for r in results] == [("passed", "")] * 2
+
+
+def test_copies_pass_where_they_exist_and_are_skipped_elsewhere(tmp_path):
+    checks = select(pattern="copy.")
+    assert len(verdicts(Copying, tmp_path, checks)) == 4
+    assert not verdicts(legal.Unusual, tmp_path, checks)
 
 
 @pytest.mark.parametrize(

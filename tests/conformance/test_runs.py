@@ -189,6 +189,11 @@ class SwapsNothingOnFailure(Serviced):
         return False
 
 
+class CopiesNothingOnFailure(Serviced):
+    def copy_object(self, source, destination):
+        pass
+
+
 class FindsNoBucketOnOpening(Serviced):
     def __init__(self):
         raise NotFoundError("no such bucket")
@@ -204,6 +209,7 @@ class FindsNoBucketOnOpening(Serviced):
         (services.IgnoresFailedDelete, "delete returned"),
         (services.LeaksTimeoutError, "not a ckptfs.StorageError"),
         (SwapsNothingOnFailure, "compare_and_swap returned"),
+        (CopiesNothingOnFailure, "copy_object returned"),
         (FindsNoBucketOnOpening, "from_url raised NotFoundError"),
     ],
 )

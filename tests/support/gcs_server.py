@@ -6,6 +6,7 @@ It enforces preconditions, checksums, chunk alignment, ranges and names, and pag
 
 import argparse
 import base64
+import copy
 import gzip
 import itertools
 import json
@@ -23,11 +24,22 @@ from tests.support.http_server import LoopbackServer, Request, Response, ranged
 
 ALIGNMENT = 256 << 10
 _ROUTE = re.compile(r"(/upload|/download)?/storage/v1/b/([^/]+)/o(?:/([^/]+))?")
+_REWRITE = re.compile(r"(.*)/rewriteTo/b/([^/]+)/o/([^/]+)")
 _CONTENT_RANGE = re.compile(r"bytes (?:(\d+)-(\d+)|\*)/(\d+|\*)")
 
 
 class Refusal(Exception):
     """Its arguments are an HTTP status and a message."""
+
+
+@dataclass
+class _Closer:
+    """Closes a file once the last of the blobs that share it is gone."""
+
+    file: tempfile.SpooledTemporaryFile
+
+    def __del__(self) -> None:
+        self.file.close()
 
 
 class Blob:
@@ -39,11 +51,9 @@ class Blob:
         self.updated = ""
         self.encoding: str | None = None
         self._file = tempfile.SpooledTemporaryFile(4 << 20)  # noqa: SIM115
+        self._closer = _Closer(self._file)
         self._lock = threading.Lock()
         self.append(content)
-
-    def __del__(self) -> None:
-        self._file.close()
 
     def append(self, content: bytes) -> None:
         with self._lock:
@@ -84,7 +94,7 @@ class GcsServer(LoopbackServer):
     `page_size` caps a listing's pages. With `token` set, requests must carry it. With
     `chunk_limit` set, no more than that of each chunk is kept, as GCS is free to do. An object with
     gzip encoding is served whole and unzipped or, without `transcodes`, as it is stored, which is
-    what `Cache-Control: no-transform` brings about.
+    what `Cache-Control: no-transform` brings about. A request to rewrite copies `rewrite_bytes`.
     """
 
     def __init__(self, port: int = 0) -> None:
@@ -95,6 +105,7 @@ class GcsServer(LoopbackServer):
         self.token: str | None = None
         self.chunk_limit: int | None = None
         self.transcodes = True
+        self.rewrite_bytes = 1 << 40
         self._generations = itertools.count(1)
         self._lock = threading.Lock()
 
@@ -121,7 +132,8 @@ class GcsServer(LoopbackServer):
                     session.blob.append(request.body[: len(request.body) // ALIGNMENT * ALIGNMENT])
 
     def _route(self, request: Request) -> Response:
-        if not (match := _ROUTE.fullmatch(request.path)):
+        rewrite = _REWRITE.fullmatch(request.path)
+        if not (match := _ROUTE.fullmatch(rewrite[1] if rewrite else request.path)):
             raise Refusal(404, "Not Found")
         if "Transfer-Encoding" in request.headers:
             raise Refusal(411, "Content-Length is required")
@@ -145,6 +157,8 @@ class GcsServer(LoopbackServer):
             if request.method == "DELETE":
                 del self.buckets[bucket][name]
                 return Response(204)
+        if rewrite and request.method == "POST":
+            return self._rewrite(blob, rewrite[2], unquote(rewrite[3]), request.query)
         if request.method != "GET":
             raise Refusal(405, "Method not allowed")
         if request.query.get("alt") != "media":
@@ -156,6 +170,20 @@ class GcsServer(LoopbackServer):
             response.headers["Content-Encoding"] = blob.encoding
         response.headers["X-Goog-Hash"] = f"crc32c={blob.crc32c}"
         return response
+
+    def _rewrite(self, source: Blob, bucket: str, name: str, query: dict[str, str]) -> Response:
+        done = min(source.size, int(query.get("rewriteToken", 0)) + self.rewrite_bytes)
+        reply = {
+            "done": done == source.size,
+            "objectSize": str(source.size),
+            "totalBytesRewritten": str(done),
+        }
+        if done < source.size:
+            return _json(200, {**reply, "rewriteToken": str(done)})
+        blob = copy.copy(source)  # The bytes of a published object never change.
+        blob.bucket, blob.name = bucket, name
+        self._publish(blob, query, None)
+        return _json(200, {**reply, "resource": blob.resource()})
 
     def _list(self, bucket: str, query: dict[str, str]) -> Response:
         prefix, delimiter = query.get("prefix", ""), query.get("delimiter")

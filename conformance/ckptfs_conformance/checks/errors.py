@@ -58,6 +58,8 @@ def _require_honest(box: Sandbox, kind: str) -> None:
         box.write("h/object", b"data")
         calls["swap"] = lambda: _swap(once, "h/object")
         changes["swap"] = "h/object", b"new"
+        calls["copy"] = lambda: _copy(once, "a/object", "i/copy")
+        changes["copy"] = "i/copy", b"data"
         if box.capabilities.exclusive_create:
             calls["create"] = lambda: once.write("e/new", b"new", if_absent=True)
             changes["create"] = "e/new", b"new"
@@ -88,6 +90,11 @@ def _swap(box: Sandbox, name: str) -> None:
     """Unlike `Sandbox.swap`, takes UnsupportedError for one more error."""
     key = box.key(name)
     box.call("compare_and_swap", lambda: box.storage.compare_and_swap(key, b"data", b"new"))
+
+
+def _copy(box: Sandbox, source: str, destination: str) -> None:
+    keys = box.key(source), box.key(destination)
+    box.call("copy_object", lambda: box.storage.copy_object(*keys))
 
 
 def _require_refusals(box: Sandbox, kind: str, where: str | Location) -> None:
@@ -126,6 +133,7 @@ def _calls_at(place: Sandbox) -> dict[str, Callable[[], object]]:
         "exists": lambda: place.exists(name),
         "delete": lambda: place.delete(name),
         "compare_and_swap": lambda: _swap(place, name),
+        "copy_object": lambda: _copy(place, name, "a/copy"),
     }
     if claims.listable:
         calls["list_objects"] = lambda: place.entries("a")
