@@ -16,7 +16,7 @@ from ckptfs._chunks.writer import CHUNK_BYTES, ChunkWriter
 from ckptfs._commit import protocols
 from ckptfs._formats.native import body as native
 from ckptfs._formats.native.content import SingleTree
-from ckptfs._formats.native.plan import TreePlan, plan_tree
+from ckptfs._formats.native.plan import Skeleton, TreePlan, name_leaves
 from ckptfs._model import grid
 from ckptfs._model.tree import ArrayLeaf, ArrayType, Layout
 from ckptfs._model.zarr_metadata import ArrayMetadata
@@ -37,14 +37,14 @@ def scale(folder: pathlib.Path, runs: int) -> dict[str, Any]:
     chunks = grid.chunk_shape(shape, (_ROWS, _COLUMNS), 4, CHUNK_BYTES, None)
     kind = ArrayType(ArrayMetadata(shape, "int32", chunks))
     names = [f"model.layers.{number}.kernel" for number in range(ARRAYS)]
-    plan = plan_tree({name: ArrayLeaf((name,), kind) for name in names}, Layout.OCDBT)
+    plan = name_leaves({name: ArrayLeaf((name,), kind) for name in names}, Layout.OCDBT)
     storage = CountingStorage(LocalStorage(folder))
     with protocols.begin(Folder(storage / "a"), overwrite=False) as attempt:
         messages = [_write_share(plan, attempt.work, attempt.id, p) for p in range(PROCESSES)]
 
         def merge_and_commit() -> None:
             shares = [Contribution.decode(message).written[""] for message in messages]
-            draft = native.draft_tree(plan, shares, attempt.id)
+            draft = native.draft_tree(TreePlan(plan), shares, attempt.id)
             attempt.commit(SingleTree.of(None, None).draft({"": draft}, []))
 
         _, primary = measure(merge_and_commit)
@@ -56,14 +56,14 @@ def scale(folder: pathlib.Path, runs: int) -> dict[str, Any]:
     return {"primary": primary, **{name: _read_share(storage, r) for name, r in readers.items()}}
 
 
-def _write_share(plan: TreePlan, work: Folder, attempt: str, process: int) -> bytes:
+def _write_share(plan: Skeleton, work: Folder, attempt: str, process: int) -> bytes:
     dealer, values = Dealer(process), np.full((_ROWS, _COLUMNS), process, np.int32)
     region = range(process * _ROWS, (process + 1) * _ROWS), range(_COLUMNS)
     chunks = [chunk for leaf in plan.arrays for chunk in dealer.share(leaf, region, (process,))]
     writer = ChunkWriter(
         work, lambda some: (values for _ in some), lambda _: None, DEFAULT_MEMORY_BUDGET, 0
     )
-    written = native.write_chunks(plan, writer, chunks, attempt, process)
+    written = native.write_chunks(plan, writer, chunks, native.DataFiles(attempt, process))
     return Contribution({"": written}).encode()
 
 

@@ -2,18 +2,21 @@
 
 import contextlib
 import time
+from dataclasses import replace
 
 from ckptfs._chunks.reader import DEFAULT_MEMORY_BUDGET
 from ckptfs._formats.native.content import SingleTree
+from ckptfs._model.arguments import check_positive
 from ckptfs._model.tree import PyTree
 from ckptfs._progress import Progress
 from ckptfs._runtime.group import DEFAULT_TIMEOUT, Group, join_group
 from ckptfs._runtime.meeting import Operation
 from ckptfs._storage.folder import Folder
 from ckptfs._storage.location import Location, Where, located
-from ckptfs._writing.background import PendingSave, start, wait_for_saves
+from ckptfs._writing.background import PendingSave, start, wait_for_room, wait_for_saves
+from ckptfs._writing.increment import FULL_EVERY, Increment
 from ckptfs._writing.job import SaveJob
-from ckptfs._writing.plan import check_options, own_metadata, plan_save
+from ckptfs._writing.plan import SaveOptions, check_options, own_metadata, plan_save
 
 
 def save(
@@ -28,6 +31,8 @@ def save(
     progress: Progress = None,
     alone: bool = False,
     timeout: float = DEFAULT_TIMEOUT,
+    base: Where | None = None,
+    full_every: int = FULL_EVERY,
 ) -> None:
     """Saves a pytree, and returns once it is committed.
 
@@ -35,13 +40,16 @@ def save(
 
     Args:
       overwrite: Replace an existing checkpoint. At every moment the old or the new one loads.
-      metadata: object JSON value, for `ckptfs.open(where).metadata`.
+      metadata: Any JSON value, for `ckptfs.open(where).metadata`.
       compression: None or "zstd".
       layout: "ocdbt", or "zarr" for one plain zarr folder an array.
       memory_budget: The most bytes to use beyond the arrays themselves.
       progress: True for a bar on a terminal, or a function of (bytes done, total).
       alone: Under `jax.distributed`, save from this process only. Otherwise all must call.
       timeout: Seconds to wait for the other processes to make this call.
+      base: An earlier checkpoint on the same storage. Its files are cloned where they hold the same
+        values, and not written again. The new checkpoint does not depend on it.
+      full_every: Of so many saves that each have the last as their base, one clones nothing.
     """
     with contextlib.ExitStack() as resources:
         location, group = _open_together(where, resources, alone, timeout)
@@ -49,9 +57,10 @@ def save(
             options = check_options(
                 location, overwrite, compression, layout, memory_budget, progress, timeout
             )
+            options = _with_base(options, base, full_every, resources)
             content = SingleTree.of(tree, own_metadata(metadata, location))
             plan = plan_save(Folder(location), content, options, group)
-        wait_for_saves(location)
+        wait_for_saves(location, *_bases(options))
         SaveJob(plan, group).run()
 
 
@@ -67,6 +76,8 @@ def save_async(
     progress: Progress = None,
     alone: bool = False,
     timeout: float = DEFAULT_TIMEOUT,
+    base: Where | None = None,
+    full_every: int = FULL_EVERY,
 ) -> PendingSave:
     """Like `save`, but returns as soon as the tree's arrays may be changed or donated.
 
@@ -76,18 +87,35 @@ def save_async(
 
     A `jax.Array` on the CPU is not copied. Numpy arrays, and arrays on accelerators, are copied
     to host memory first, which costs their size beyond `memory_budget`. A bad tree or argument
-    raises here, and anything else from `result()`.
+    raises here, and anything else from `result()`. With eight saves under way, it first waits for
+    one of them to end.
     """
     since = time.monotonic()
+    wait_for_room()
     with contextlib.ExitStack() as resources:
         location, group = _open_together(where, resources, alone, timeout)
         with group.preparing():
             options = check_options(
                 location, overwrite, compression, layout, memory_budget, progress, timeout
             )
+            options = _with_base(options, base, full_every, resources)
             content = SingleTree.of(tree, own_metadata(metadata, location))
             plan = plan_save(Folder(location), content, options, group).snapshot()
-        return start(PendingSave(location, SaveJob(plan, group), resources), since)
+        return start(PendingSave(location, SaveJob(plan, group), resources, _bases(options)), since)
+
+
+def _with_base(
+    options: SaveOptions, base: Where | None, full_every: int, resources: contextlib.ExitStack
+) -> SaveOptions:
+    check_positive("full_every", full_every or 0)
+    if base is None:
+        return options
+    folder = Folder(resources.enter_context(located(base)))
+    return replace(options, increment=Increment(folder, full_every))
+
+
+def _bases(options: SaveOptions) -> list[Location]:
+    return [options.increment.base.location] if options.increment and options.increment.base else []
 
 
 def _open_together(

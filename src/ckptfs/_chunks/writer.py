@@ -5,7 +5,7 @@ import struct
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple, Self, TypeAlias, TypeVar
 
 import numpy as np
 import zstandard
@@ -20,8 +20,13 @@ from ckptfs._storage.folder import Folder
 from ckptfs._storage.keys import join
 from ckptfs._storage.threads import parallel_map
 
+T = TypeVar("T")
+
 CHUNK_ROW = np.dtype([("file", "<u4"), ("crc", "<u4"), ("offset", "<u8"), ("length", "<u8")])
 """Where a chunk is, its trailing CRC included, and what that CRC must be."""
+
+DIGEST = np.dtype("V16")
+"""The XXH3-128 of a chunk's values, in C order and without padding."""
 
 CHUNK_BYTES = 4 << 20
 _SMALLEST_FILE = 8 << 20
@@ -30,6 +35,7 @@ _LARGEST_UNSTREAMED_FILE = 32 << 20  # The conformance suite tries objects of th
 _BACKEND_BUFFER = 10 << 20  # What a streaming write may hold.
 _SMALL_CHUNK = 64 << 10
 _PART_BYTES = 1 << 20
+_ZSTD_LEVEL = 1
 
 
 class Chunk(NamedTuple):
@@ -51,6 +57,20 @@ class Written:
     """Each chunk's row in the tree's table."""
     places: Array
     """Of `CHUNK_ROW`, with `file` a position in `files`."""
+    digests: Array | None = None
+
+    @classmethod
+    def joined(cls, parts: Sequence[Self]) -> Self:
+        files: dict[str, int] = {}
+        places, first = np.concatenate([np.empty(0, CHUNK_ROW), *(p.places for p in parts)]), 0
+        for part in parts:
+            places["file"][first : first + len(part.rows)] += len(files)
+            first += len(part.rows)
+            files.update(part.files)
+        rows = np.concatenate([np.empty(0, np.int64), *(part.rows for part in parts)])
+        digests = [part.digests for part in parts if part.digests is not None]
+        has_all = 0 < len(digests) == len(parts)
+        return cls(files, rows, places, np.concatenate(digests) if has_all else None)
 
 
 def largest_file(capabilities: Capabilities) -> int | None:
@@ -133,6 +153,14 @@ class ChunkWriter:
         }
         return self._write(chunks, dict(files), self._plan(chunks)[1], self.folder.create)
 
+    def survey(self, chunks: Sequence[Chunk], measure: Callable[[Chunk, Array], T]) -> list[T]:
+        """Looks at each chunk's values, in parallel and within the budget, and writes nothing."""
+        groups, workers = self._plan(chunks)
+        found = parallel_map(
+            lambda group: list(map(measure, group, self.fetch(group))), groups, workers
+        )
+        return list(itertools.chain.from_iterable(found))
+
     def _plan(self, chunks: Sequence[Chunk]) -> tuple[list[Sequence[Chunk]], int]:
         folder = self.folder
         return plan_files(
@@ -206,7 +234,7 @@ class _File:
 
     def _encoded(self) -> Iterator[Buffer]:
         crcs, lengths = self.crcs, self.lengths = [], []
-        compressor = zstandard.ZstdCompressor(level=1)
+        compressor = zstandard.ZstdCompressor(_ZSTD_LEVEL)
         small, done = bytearray(), 0
         for chunk, values in zip(self.chunks, self._fetch(self.chunks), strict=True):
             metadata = chunk.leaf.type.metadata
@@ -236,6 +264,13 @@ class _File:
         if done > self._reported:
             self._advance(done - self._reported)
             self._reported = done
+
+
+def stored_crc(chunk: Chunk, values: Array) -> int:
+    """The checksum that writing a chunk would give it."""
+    metadata = chunk.leaf.type.metadata
+    payload: Buffer = bytes_of(as_stored(values, metadata))
+    return crc32c(zstandard.compress(payload, _ZSTD_LEVEL) if metadata.compressed else payload)
 
 
 def as_stored(values: Array, metadata: ArrayMetadata) -> Array:

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import threading
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -33,14 +34,23 @@ def unwrap(array: jax.Array) -> tuple[jax.Array, str | None]:
         raise TypeError("a tracer; call save outside jit, grad and vmap")
     if array.is_deleted():
         raise TypeError("an array that was deleted or donated")
-    if isinstance(array.dtype, np.dtype):
-        return array, None
-    if not jax.numpy.issubdtype(array.dtype, jax.dtypes.prng_key):
-        raise TypeError(f"an array of dtype {array.dtype}")
-    implementation = jax.random.key_impl(array)
+    return (array, None) if isinstance(array.dtype, np.dtype) else _key_parts(array)
+
+
+def with_traits(value: jax.Array) -> tuple[jax.Array, tuple[Any, ...]]:
+    """The unwrapped array, and all that decides how it is stored."""
+    array, key_impl = unwrap(value)
+    shardings = array.sharding, value.sharding
+    return array, (array.shape, array.dtype, *shardings, key_impl, array.committed, array.weak_type)
+
+
+def _key_parts(key: jax.Array) -> tuple[jax.Array, str]:
+    if not jax.numpy.issubdtype(key.dtype, jax.dtypes.prng_key):
+        raise TypeError(f"an array of dtype {key.dtype}")
+    implementation = jax.random.key_impl(key)
     if not isinstance(implementation, str):
         raise TypeError("a key of a custom PRNG; save jax.random.key_data(key) instead")
-    return jax.random.key_data(array), implementation
+    return jax.random.key_data(key), implementation
 
 
 @functools.lru_cache(maxsize=256)
@@ -72,14 +82,14 @@ def shares_host_memory(sharding: Any, dtype: DType) -> bool:
     return next(iter(sharding.device_set)).platform == "cpu" and not is_packed
 
 
-def shard_values(array: jax.Array, shards: list[Shard]) -> Sequence[Array | jax.Array]:
-    """Each shard as a numpy view where that is free, and otherwise as a one-device array."""
+def shard_values(array: jax.Array, devices: Sequence[Any]) -> list[Any]:
+    """The shards on these devices: numpy views where that is free, or else one-device arrays."""
     sharding = array.sharding
     if sharding.num_devices == 1:
-        pieces = [array][: len(shards)]
+        pieces = [array]
     else:
         by_device = {shard.device: shard.data for shard in array.addressable_shards}
-        pieces = [by_device[shard.device] for shard in shards]
+        pieces = [by_device[device] for device in devices]
     if shares_host_memory(sharding, array.dtype):
         # Holding the view keeps the memory alive and unchanged, even through donation.
         return list(map(np.asarray, pieces))
@@ -104,11 +114,62 @@ class Transfer:
     def __init__(self, shard: jax.Array, start: Shape, size: Shape) -> None:
         # JAX caches a host copy on the array it came from, so that must not be the user's.
         with jax.set_mesh(None), _reading_devices():
-            self._part = _new_handle(shard) if size == shard.shape else _slice(shard, start, size)
-            self._part.copy_to_host_async()
+            part = _new_handle(shard) if size == shard.shape else _slice(shard, start, size)
+            part.copy_to_host_async()
+        self._part: Any = part
+        self._lock = threading.Lock()
+
+    @property
+    def has_arrived(self) -> bool:
+        return isinstance(self._part, np.ndarray)
 
     def result(self) -> Array:
-        return to_host(self._part)
+        with self._lock:
+            if not self.has_arrived:
+                self._part = to_host(self._part)
+            values: Array = self._part
+        return values
+
+
+class _Pinned(Transfer):
+    """A copy in pinned host memory, which is given back once numpy has the values."""
+
+    def __init__(self, copy: jax.Array) -> None:
+        self._part, self._lock = copy, threading.Lock()
+
+
+def leave_devices(shards: Sequence[jax.Array]) -> list[Transfer]:
+    """Starts copies that stay right if the shards are donated, and waits only where it must."""
+    homes = [next(iter(shard.devices())) for shard in shards]
+    if all(map(_has_pinned_memory, set(homes))):
+        places = [on_device(home, "pinned_host") for home in homes]
+        # Pinned memory has a limit of its own, beyond which waiting still works.
+        with (
+            contextlib.suppress(jax.errors.JaxRuntimeError),
+            jax.set_mesh(None),
+            _reading_devices(),
+        ):
+            return list(map(_Pinned, jax.device_put(list(shards), places, may_alias=False)))
+    transfers = [Transfer(shard, (), shard.shape) for shard in shards]
+    for transfer in transfers:
+        transfer.result()
+    return transfers
+
+
+def _has_pinned_memory(device: Any) -> bool:
+    return any(memory.kind == "pinned_host" for memory in device.addressable_memories())
+
+
+def duplicate(arrays: list[jax.Array], sharding: Sharding) -> list[jax.Array]:
+    """Starts copies, on the same devices, of arrays that have this sharding."""
+    with jax.set_mesh(None):
+        copies: list[jax.Array] = _duplicator(sharding)(arrays)
+    return copies
+
+
+@functools.lru_cache(maxsize=256)
+def _duplicator(sharding: Sharding) -> Any:
+    return jax.jit(lambda arrays: list(map(jax.numpy.copy, arrays)), out_shardings=sharding)
 
 
 def _new_handle(shard: jax.Array) -> jax.Array:

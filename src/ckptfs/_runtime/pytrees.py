@@ -30,11 +30,11 @@ def take_apart(node: PyTree) -> Level | None:
         return Level(kind, list(range(len(node))), list(node), kind)
     if node is None or kind in VALUE_TYPES or isinstance(node, np.ndarray | np.generic):
         return None
-    return _take_apart_registered(node) if kind not in _leaf_types else None
+    return _take_apart_registered(node) if kind not in ARRAY_TYPES else None
 
 
-# Remembered so that the usual leaves cost no call into JAX. Other classes may yet be registered.
-_leaf_types: set[type] = set()
+ARRAY_TYPES: set[type] = {np.ndarray}
+"""Those seen so far, so that the usual leaves cost no call into JAX."""
 
 
 def _take_apart_registered(node: PyTree) -> Level | None:
@@ -44,7 +44,7 @@ def _take_apart_registered(node: PyTree) -> Level | None:
     pairs, definition = jax.tree_util.tree_flatten_with_path(node, lambda child: child is not node)
     if pairs and not pairs[0][0]:
         if isinstance(node, jax.Array | jax.ShapeDtypeStruct):
-            _leaf_types.add(type(node))
+            ARRAY_TYPES.add(type(node))
         return None
     entries = [path[0] for path, _ in pairs]
     numbered = jax.tree_util.SequenceKey | jax.tree_util.FlattenedIndexKey

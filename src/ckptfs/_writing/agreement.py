@@ -80,7 +80,7 @@ def _plain_values(plan: SavePlan) -> Iterator[tuple[str, str]]:
         for name, data in files.items()
     ]
     for item, tree in plan.trees.items():
-        values += [((item, *path) if item else path, leaf) for path, leaf, _ in tree.entries]
+        values += [((item, *path) if item else path, leaf) for path, leaf in tree.entries()]
     for path, value in values:
         if not isinstance(value, ArrayLeaf):
             data = value if isinstance(value, bytes) else to_json(encode_tree(value, id))
@@ -105,10 +105,12 @@ def _outline(plan: SavePlan) -> list[str]:
     }
     # Metrics are the first process's alone, so the others may leave them out.
     items = [(i, kind) for kind in kinds for i in kinds[kind] if i != METRICS_ITEM]
-    return [f"the item {item!r} as {kind}" for item, kind in items] + [
-        f"{describe((name, *path) if name else path)} as {summary(value)} ({tree.layout})"
+    lines = [f"the item {item!r} as {kind}" for item, kind in items]
+    lines += ["an incremental save"] if plan.options.increment else []
+    return lines + [
+        f"{describe((name, *path) if name else path)} as {summary(value)} ({tree.skeleton.layout})"
         for name, tree in plan.trees.items()
-        for path, value, _ in tree.entries
+        for path, value in tree.entries()
     ]
 
 

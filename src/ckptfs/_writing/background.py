@@ -5,11 +5,12 @@ from __future__ import annotations
 import atexit
 import concurrent.futures
 import contextlib
+import contextvars
 import logging
 import threading
 import time
 import traceback
-from collections.abc import Generator
+from collections.abc import Generator, Sequence
 from typing import Any, Protocol
 
 from ckptfs._storage import events
@@ -19,6 +20,9 @@ from ckptfs._storage.threads import start_thread
 
 _log = logging.getLogger("ckptfs")
 
+_MOST_UNDER_WAY = 8
+
+_is_inside_a_save = contextvars.ContextVar("is_inside_a_save", default=False)
 _lock = threading.Lock()
 _running: list[PendingSave] = []
 _uncollected: dict[object, str] = {}
@@ -34,9 +38,16 @@ class PendingSave:
     A failure that nobody collects is logged when it happens, and again when the interpreter exits.
     """
 
-    def __init__(self, location: Location, job: Job, resources: contextlib.ExitStack) -> None:
-        """`start` runs `job` after the earlier saves to that place, and closes `resources`."""
+    def __init__(
+        self,
+        location: Location,
+        job: Job,
+        resources: contextlib.ExitStack,
+        sources: Sequence[Location] = (),
+    ) -> None:
+        """`start` runs `job` after earlier saves there or to `sources`, and closes `resources`."""
         self.location = location
+        self._places = [location, *sources]
         self._future: concurrent.futures.Future[None] = concurrent.futures.Future()
         self._future.set_running_or_notify_cancel()  # So that a cancelled await cannot cancel it.
         self._is_awaited = self._is_launched = False
@@ -83,7 +94,7 @@ class PendingSave:
             if not self._job:
                 return
             if self not in _running:
-                self._earlier = _running_at(self.location)
+                self._earlier = _running_at(self._places)
                 _running.append(self)
         # Not a daemon, so the interpreter waits for it before JAX shuts down.
         is_exiting = not threading.main_thread().is_alive()
@@ -100,6 +111,7 @@ class PendingSave:
         failure = None
         try:
             with self._resources:
+                self._resources.callback(_is_inside_a_save.reset, _is_inside_a_save.set(True))
                 while self._earlier:
                     self._earlier.pop()._join()
                 job.run()
@@ -130,16 +142,26 @@ def start(pending: PendingSave, since: float) -> PendingSave:
     return pending
 
 
-def wait_for_saves(location: Location) -> None:
-    """Lets earlier background saves to this place end first."""
+def wait_for_room() -> None:
+    """Each save under way has a thread and a snapshot, so their number is bounded."""
+    while not _is_inside_a_save.get():  # A listener that saves must not wait for its own save.
+        with _lock:
+            futures = [pending._future for pending in _running]
+        if len(futures) < _MOST_UNDER_WAY:
+            return
+        concurrent.futures.wait(futures, return_when=concurrent.futures.FIRST_COMPLETED)
+
+
+def wait_for_saves(*places: Location) -> None:
+    """Lets earlier background saves to these places end first."""
     with _lock:
-        earlier = _running_at(location)
+        earlier = _running_at(places)
     for pending in earlier:
         pending._join()
 
 
-def _running_at(location: Location) -> list[PendingSave]:
-    return [pending for pending in _running if pending.location == location]
+def _running_at(places: Sequence[Location]) -> list[PendingSave]:
+    return [pending for pending in _running if pending.location in places]
 
 
 @atexit.register

@@ -8,7 +8,7 @@ from typing import Self
 import msgpack
 import numpy as np
 
-from ckptfs._chunks.writer import CHUNK_ROW, Written
+from ckptfs._chunks.writer import CHUNK_ROW, DIGEST, Written
 from ckptfs._commit.record import Draft
 from ckptfs._formats.native.content import OwnState
 from ckptfs._storage.keys import join
@@ -31,17 +31,22 @@ class Contribution:
         return {join(name, file): size for name in files for file, size in files[name].items()}
 
     def encode(self) -> bytes:
-        shares = {
-            n: (w.files, w.rows.tobytes(), w.places.tobytes()) for n, w in self.written.items()
-        }
+        shares = {name: _pack(each) for name, each in self.written.items()}
         drafts = {name: vars(draft) for name, draft in self.drafts.items()}
         return bytes(msgpack.packb([shares, drafts, self.states]))
 
     @classmethod
     def decode(cls, message: bytes) -> Self:
         shares, drafts, states = msgpack.unpackb(message)
-        written = {
-            name: Written(files, np.frombuffer(rows, np.int64), np.frombuffer(places, CHUNK_ROW))
-            for name, (files, rows, places) in shares.items()
-        }
+        written = {name: _unpack(*fields) for name, fields in shares.items()}
         return cls(written, {name: Draft(**fields) for name, fields in drafts.items()}, states)
+
+
+def _pack(written: Written) -> tuple[object, ...]:
+    digests = None if written.digests is None else written.digests.tobytes()
+    return written.files, written.rows.tobytes(), written.places.tobytes(), digests
+
+
+def _unpack(files: dict[str, int], rows: bytes, places: bytes, digests: bytes | None) -> Written:
+    known = None if digests is None else np.frombuffer(digests, DIGEST)
+    return Written(files, np.frombuffer(rows, np.int64), np.frombuffer(places, CHUNK_ROW), known)

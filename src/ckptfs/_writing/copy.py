@@ -20,7 +20,7 @@ from ckptfs._storage.base import Buffer, Parts
 from ckptfs._storage.folder import Folder
 from ckptfs._storage.threads import parallel_map
 from ckptfs._writing.job import SaveJob
-from ckptfs._writing.plan import SaveOptions, plan_save
+from ckptfs._writing.plan import SaveOptions, SavePlan, plan_save
 from ckptfs._writing.scan import Compression
 from ckptfs.errors import CorruptCheckpointError, UnsupportedError
 
@@ -45,6 +45,13 @@ def copy_checkpoint(
         overwrite, Compression.AS_STORED, layout, memory_budget, progress, activity="Copying"
     )
     SaveJob(plan_save(destination, content, options, Group()), Group()).run()
+
+
+def plan_copy(
+    found: Selection, destination: Folder, options: SaveOptions, group: Group
+) -> SavePlan:
+    """A save of what all processes have found, in which each reads and checks its share."""
+    return plan_save(destination, _content(found)[0], options, group, has_same_stored_arrays=True)
 
 
 def _largest(destination: Folder, memory_budget: int) -> float:

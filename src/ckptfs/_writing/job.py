@@ -13,13 +13,15 @@ from ckptfs._chunks.writer import ChunkWriter
 from ckptfs._commit import protocols
 from ckptfs._commit.attempt import Ticket, check_sizes
 from ckptfs._commit.record import Draft
-from ckptfs._formats.native import body
+from ckptfs._formats.native import body, lineage
+from ckptfs._model.tree import Layout
 from ckptfs._progress import reporting
 from ckptfs._runtime.group import Group
 from ckptfs._storage import events
 from ckptfs._storage.folder import Folder
 from ckptfs._writing.agreement import agree_on_plan, confirm_shared
 from ckptfs._writing.contribution import Contribution
+from ckptfs._writing.increment import Base, agree_on_base
 from ckptfs._writing.plan import SavePlan
 
 
@@ -41,11 +43,12 @@ class SaveJob:
     def lead(self) -> int:
         """Returns the size of the checkpoint."""
         plan, group, overwrite = self.plan, self.group, self.plan.options.overwrite
-        spanning = {name: share.spanning for name, share in plan.shares.items()}
+        spanning = {name: values.share.spanning for name, values in plan.values.items()}
+        base = self._agree_on_base()
         with protocols.begin(plan.folder, overwrite, plan.fixed_names, plan.items) as attempt:
             group.broadcast([attempt.ticket, spanning, group.has_one_path])
             try:
-                own = self._write(attempt.work, attempt.id, spanning)
+                own = self._write(attempt.work, attempt.id, spanning, base)
             except Exception:
                 # The others must have stopped writing before the attempt's files are removed.
                 with contextlib.suppress(Exception):
@@ -53,34 +56,49 @@ class SaveJob:
                 raise
             others = list(map(Contribution.decode, group.gather(b"")[1:]))
             draft = index(plan, [own, *others], attempt.id)
+            if base and base.lineage:
+                draft.info[lineage.FIELD] = list(base.lineage)
             self.before_commit()
             return attempt.commit(draft, {name for each in others for name in each.sizes})
 
     def before_commit(self) -> None:
         """A last chance for the first process to give the save up."""
 
+    def _agree_on_base(self) -> Base | None:
+        plan, increment = self.plan, self.plan.options.increment
+        if increment is None:
+            return None
+        return agree_on_base(increment, [*plan.trees, *plan.own_trees], self.group)
+
     def _follow(self) -> None:
+        base = self._agree_on_base()
         fields, spanning, has_one_path = self.group.broadcast()
         ticket = Ticket(*fields)
         work = ticket.work_folder(self.plan.folder)
-        own = self._write(work, ticket.attempt, spanning)
+        own = self._write(work, ticket.attempt, spanning, base)
         if own.sizes or not has_one_path:
             confirm_shared(self.plan.folder, ticket, own.sizes)
         check_sizes(work, own.sizes)
         self.group.gather(own.encode())
 
     def _write(
-        self, work: Folder, attempt: str, spanning: Mapping[str, Sequence[int]]
+        self, work: Folder, attempt: str, spanning: Mapping[str, Sequence[int]], base: Base | None
     ) -> Contribution:
-        plan, options, process, written = self.plan, self.plan.options, self.group.index, {}
-        chunks = {name: each.chunks(spanning.get(name, ())) for name, each in plan.shares.items()}
-        total = sum(plan.shares[name].values.nbytes(chunks[name]) for name in chunks)
+        plan, options, written = self.plan, self.plan.options, {}
+        files = body.DataFiles(attempt, self.group.index)
+        chunks = {n: each.share.chunks(spanning.get(n, ())) for n, each in plan.values.items()}
+        total = sum(plan.values[name].nbytes(chunks[name]) for name in chunks)
         with reporting(options.progress, total, options.activity) as advance:
             for name, tree in {**plan.trees, **plan.own_trees}.items():
-                values, budget = plan.shares[name].values, options.memory_budget
-                copies = values.copies(any(leaf.type.metadata.compressed for leaf in tree.arrays))
-                writer = ChunkWriter(work / name, values.fetch, advance, budget, copies)
-                written[name] = body.write_chunks(tree, writer, chunks[name], attempt, process)
+                values, skeleton = plan.values[name], tree.skeleton
+                copies = values.copies(any(a.type.metadata.compressed for a in skeleton.arrays))
+                writer = ChunkWriter(
+                    work / name, values.fetch, advance, options.memory_budget, copies
+                )
+                if base and skeleton.layout is Layout.OCDBT:
+                    written[name] = base.write(name, skeleton, values, writer, chunks[name], files)
+                else:
+                    written[name] = body.write_chunks(skeleton, writer, chunks[name], files)
         drafts = {
             n: body.draft_tree(t, [written.pop(n)], attempt) for n, t in plan.own_trees.items()
         }

@@ -10,17 +10,22 @@ from typing import Self
 from ckptfs._chunks.reader import check_budget
 from ckptfs._chunks.writer import chunk_size_limits
 from ckptfs._formats.native.content import Content
-from ckptfs._formats.native.plan import TreePlan, plan_tree
+from ckptfs._formats.native.plan import TreePlan
 from ckptfs._model.documents import JsonValue
 from ckptfs._model.items import process_tree
-from ckptfs._model.tree import Layout
+from ckptfs._model.tree import Layout, PyTree
 from ckptfs._progress import Progress, check_progress
 from ckptfs._runtime.group import Group
 from ckptfs._storage.folder import Folder
 from ckptfs._storage.keys import join
+from ckptfs._writing.blueprint import blueprint_of
+from ckptfs._writing.increment import Increment
 from ckptfs._writing.items import unpack_items
-from ckptfs._writing.scan import Compression, Encoding, scan
-from ckptfs._writing.share import Share, deal
+from ckptfs._writing.outline import flatten
+from ckptfs._writing.scan import Compression, Encoding
+from ckptfs._writing.share import Role
+from ckptfs._writing.snapshot import snapshot
+from ckptfs._writing.staging import Values
 from ckptfs.errors import InvalidArgumentError, UnsupportedError
 
 _COMPRESSIONS = {None: Compression.OFF, "zstd": Compression.ZSTD}
@@ -35,6 +40,7 @@ class SaveOptions:
     progress: Progress
     activity: str = field(default="Saving", kw_only=True)
     """What a progress bar says."""
+    increment: Increment | None = field(default=None, kw_only=True)
 
 
 def check_options(
@@ -63,7 +69,7 @@ def check_options(
 
 @dataclass(frozen=True)
 class SavePlan:
-    """`trees` and `shares` are by the folder of each tree, as in `Content.trees`."""
+    """`trees` and `values` are by the folder of each tree, as in `Content.trees`."""
 
     folder: Folder
     options: SaveOptions
@@ -71,21 +77,29 @@ class SavePlan:
     trees: Mapping[str, TreePlan]
     own_trees: Mapping[str, TreePlan]
     """Those that this process saves by itself."""
-    shares: Mapping[str, Share]
+    values: Mapping[str, Values]
     items: Sequence[str]
     """The subfolders of all processes' items."""
 
     @property
     def fixed_names(self) -> Sequence[str]:
-        return [join(item, name) for item, tree in self.trees.items() for name in tree.fixed_names]
+        trees = self.trees.items()
+        return [join(item, name) for item, tree in trees for name in tree.skeleton.fixed_names]
 
     def snapshot(self) -> Self:
         """The same plan, with its own copy of whatever the caller could still change or donate."""
-        shares = {name: replace(s, values=s.values.snapshot()) for name, s in self.shares.items()}
-        return replace(self, shares=shares)
+        return replace(self, values={name: snapshot(each) for name, each in self.values.items()})
 
 
-def plan_save(folder: Folder, content: Content, options: SaveOptions, group: Group) -> SavePlan:
+def plan_save(
+    folder: Folder,
+    content: Content,
+    options: SaveOptions,
+    group: Group,
+    *,
+    has_same_stored_arrays: bool = False,
+) -> SavePlan:
+    """With `has_same_stored_arrays`, the processes share the copying of those."""
     if group.size > 1 and not folder.capabilities.shared:
         raise UnsupportedError(
             f"{folder} is not shared between processes, so {group.size} cannot save to it "
@@ -94,22 +108,27 @@ def plan_save(folder: Folder, content: Content, options: SaveOptions, group: Gro
     content = unpack_items(content)
     sizes = chunk_size_limits(folder.capabilities, options.memory_budget)
     encoding = Encoding(options.compression, *sizes, options.memory_budget)
-    process = group.index if group.size > 1 else None
-    trees, shares = {}, {}
+    readers = tuple(range(group.size)) if has_same_stored_arrays else ()
+    role = Role(group.index, readers) if group.size > 1 else Role()
+    trees, own_trees, values = {}, {}, {}
+
+    def plan_tree(name: str, tree: PyTree, layout: Layout, role: Role) -> TreePlan:
+        flat = flatten(tree, where := folder / name)
+        _, skeleton, share = blueprint_of(name, flat, encoding, layout, role, where)
+        held = [flat.arrays[holding.array] for holding in share.holdings]
+        values[name] = Values(share, held, options.memory_budget, options.increment is not None)
+        return TreePlan(skeleton, flat.values)
+
     for name, tree in content.trees.items():
-        root, arrays = scan(tree, encoding, folder / name, process)
-        trees[name] = plan_tree(root, options.layout)
-        shares[name] = deal(arrays, process)
-    own_trees = {}
+        trees[name] = plan_tree(name, tree, options.layout, role)
     for item, tree in content.own_trees.items():
         name = process_tree(item, group.index, group.size)
-        root, arrays = scan(tree, encoding, folder / name, None)
         # Only the first process could claim fixed names, and it does not know this tree's.
-        own_trees[name], shares[name] = plan_tree(root, Layout.OCDBT), deal(arrays, None)
+        own_trees[name] = plan_tree(name, tree, Layout.OCDBT, Role())
     items = content.names_at_top(group.size)
     # The plan outlives the call, and must not keep the caller's arrays alive by their tree.
     content = replace(content, trees={}, own_trees=dict.fromkeys(content.own_trees))
-    return SavePlan(folder, options, content, trees, own_trees, shares, items)
+    return SavePlan(folder, options, content, trees, own_trees, values, items)
 
 
 def own_metadata(metadata: object, where: object) -> JsonValue:

@@ -1,12 +1,15 @@
-"""Which chunks of a tree this process writes, and where their values are.
+"""Which chunks of a tree this process writes, and where in its arrays they are.
 
 Every process works this out alone, from the shardings, and all must reach the same answer: each
-chunk goes to exactly one of the processes that hold it.
+chunk goes to exactly one of the processes that hold it. The answer holds no array, so it serves
+every save of a tree with the same outline.
 """
 
 import collections
-from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+import math
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -15,16 +18,45 @@ from ckptfs._model import grid
 from ckptfs._model.grid import Region
 from ckptfs._model.tree import ArrayLeaf, PyTree
 from ckptfs._reading.ref import ArrayRef
-from ckptfs._writing.staging import DevicePart, Part, StoredPart, Values
+from ckptfs._writing.outline import unsupported
+
+_LARGEST_UNDIVIDED_SHARD = 256 << 20
+
+
+class Role(NamedTuple):
+    """This process's place in a save."""
+
+    process: int | None = None
+    """None for a save by one process alone."""
+    readers: tuple[int, ...] = ()
+    """The processes that are known to have the same stored arrays. Otherwise the first's count."""
+
+
+class Holding(NamedTuple):
+    """An array that this process writes from. It has one *piece* for each device, or else one."""
+
+    array: int
+    devices: Sequence[Any]
+
+
+class Spot(NamedTuple):
+    """Where a chunk is. Pieces are numbered through all holdings."""
+
+    piece: int
+    region: Region | None
+    """None for all of the piece."""
+    nbytes: int
 
 
 @dataclass(frozen=True)
 class Share:
-    values: Values
-    certain: Sequence[Chunk]
-    host_local: Mapping[int, Sequence[Chunk]]
+    holdings: list[Holding] = field(default_factory=list)
+    spots: dict[int, Spot] = field(default_factory=dict)
+    """By row."""
+    certain: list[Chunk] = field(default_factory=list)
+    host_local: dict[int, Sequence[Chunk]] = field(default_factory=dict)
     """On other processes than the first: chunks, by first row, that the first may have as well."""
-    spanning: Sequence[int]
+    spanning: list[int] = field(default_factory=list)
     """The first rows of the arrays that this process does not hold whole."""
 
     def chunks(self, spanning_on_first: Collection[int]) -> list[Chunk]:
@@ -33,26 +65,33 @@ class Share:
         return [*self.certain, *extra]
 
 
-def deal(arrays: Mapping[ArrayLeaf, PyTree], process: int | None) -> Share:
-    """`process` is None for a save by one process alone."""
-    dealer, parts = Dealer(process), dict[int, Part]()
-    certain, host_local, spanning, mutable = list[Chunk](), {}, [], list[int]()
-    for leaf, array in arrays.items():
-        if not isinstance(array, np.ndarray | ArrayRef):
-            chunks = _deal_shards(leaf, array, dealer, parts)
-            if process is not None and not array.is_fully_addressable:
-                spanning.append(leaf.first_chunk)
-            elif process and leaf.type.metadata.chunk_count:
-                host_local[leaf.first_chunk] = chunks
-                continue
-            certain += chunks
-        elif not process:
-            chunks = dealer.share(leaf, leaf.type.metadata.region, ())
-            _note_parts(parts, chunks, array, leaf.type.metadata.region)
-            certain += chunks
-            if isinstance(array, np.ndarray):
-                mutable += [chunk.row for chunk in chunks]
-    return Share(Values(parts, mutable), certain, host_local, spanning)
+def deal(leaves: Sequence[ArrayLeaf], arrays: Sequence[PyTree], role: Role, where: object) -> Share:
+    dealer, share, pieces = Dealer(role.process), Share(), 0
+    for number, (leaf, array) in enumerate(zip(leaves, arrays, strict=True)):
+        is_jax = not isinstance(array, np.ndarray | ArrayRef)
+        is_whole = not is_jax or array.is_fully_addressable
+        if role.process is None and not (is_whole or array.is_fully_replicated):
+            problem = TypeError("shards on other processes, so it cannot be saved alone")
+            raise unsupported(where, leaf.path, problem)
+        dealt = (
+            _deal_shards(leaf, array, dealer) if is_jax else _deal_host(leaf, array, dealer, role)
+        )
+        mine, devices = list[Chunk](), []
+        for device, region, chunks in dealt:
+            if chunks:
+                share.spots.update((chunk.row, _spot(pieces, chunk, region)) for chunk in chunks)
+                devices.append(device)
+                mine += chunks
+                pieces += 1
+        if devices:
+            share.holdings.append(Holding(number, devices))
+        if role.process is not None and not is_whole:
+            share.spanning.append(leaf.first_chunk)
+        if is_jax and is_whole and role.process and mine:
+            share.host_local[leaf.first_chunk] = mine
+        else:
+            share.certain.extend(mine)
+    return share
 
 
 class Dealer:
@@ -62,7 +101,9 @@ class Dealer:
         self.process = process
         self._dealt: collections.Counter[tuple[tuple[int, ...], int]] = collections.Counter()
 
-    def share(self, leaf: ArrayLeaf, region: Region, holders: tuple[int, ...]) -> list[Chunk]:
+    def share(
+        self, leaf: ArrayLeaf, region: Region, holders: tuple[int, ...], undivided: bool = False
+    ) -> list[Chunk]:
         """This process's chunks of one shard."""
         metadata = leaf.type.metadata
         if metadata.chunk_count == 1:
@@ -74,44 +115,46 @@ class Dealer:
             ]
         if self.process is None or len(holders) < 2:
             return chunks
+        nbytes = len(chunks) * metadata.chunk_bytes
+        if undivided and nbytes <= _LARGEST_UNDIVIDED_SHARD:
+            return chunks if self._first_turn(holders, nbytes, 1) == 0 else []
+        return chunks[self._first_turn(holders, metadata.chunk_bytes, len(chunks)) :: len(holders)]
+
+    def _first_turn(self, holders: tuple[int, ...], nbytes: int, count: int) -> int:
         # Taking turns within each size class keeps alternating kernels and biases balanced.
-        deck = holders, metadata.chunk_bytes.bit_length()
+        deck = holders, nbytes.bit_length()
         first = (holders.index(self.process) - self._dealt[deck]) % len(holders)
-        self._dealt[deck] += len(chunks)
-        return chunks[first :: len(holders)]
+        self._dealt[deck] += count
+        return first
 
 
-def _deal_shards(
-    leaf: ArrayLeaf, array: PyTree, dealer: Dealer, parts: dict[int, Part]
-) -> list[Chunk]:
+_Dealt = Iterator[tuple[Any, Region, list[Chunk]]]
+"""For each piece: its device, its region of the leaf, and this process's chunks of it."""
+
+
+def _deal_host(leaf: ArrayLeaf, array: PyTree, dealer: Dealer, role: Role) -> _Dealt:
+    holders = role.readers if isinstance(array, ArrayRef) else ()
+    if holders or not role.process:
+        region = leaf.type.metadata.region
+        yield None, region, dealer.share(leaf, region, holders)
+
+
+def _deal_shards(leaf: ArrayLeaf, array: PyTree, dealer: Dealer) -> _Dealt:
     from ckptfs._runtime import devices
 
-    chunks = []
-    shards = devices.local_shards(array.sharding, array.shape)
-    for shard, values in zip(shards, devices.shard_values(array, shards), strict=True):
-        mine = dealer.share(leaf, shard.region, shard.holders)
-        _note_parts(parts, mine, values, shard.region)
-        chunks += mine
-    return chunks
+    # A shard leaves an accelerator whole, so one process may as well write all of it.
+    undivided = not devices.shares_host_memory(array.sharding, array.dtype)
+    for shard in devices.local_shards(array.sharding, array.shape):
+        yield shard.device, shard.region, dealer.share(leaf, shard.region, shard.holders, undivided)
 
 
-def _note_parts(
-    parts: dict[int, Part], chunks: Sequence[Chunk], array: PyTree, region: Region
-) -> None:
-    """Notes where each chunk is in `array`, which holds `region` of its leaf."""
-    for leaf, position, row in chunks:
-        metadata = leaf.type.metadata
-        if isinstance(array, np.ndarray) and metadata.chunks == array.shape:
-            parts[row] = array
-            continue
-        spans = tuple(_relative(metadata.chunk_region(position), region))
-        if isinstance(array, np.ndarray):
-            slices: PyTree = (*(slice(span.start, span.stop) for span in spans), ...)
-            parts[row] = array[slices]
-        else:
-            parts[row] = (StoredPart if isinstance(array, ArrayRef) else DevicePart)(array, spans)
-
-
-def _relative(inner: Region, outer: Region) -> Iterator[range]:
-    for span, frame in zip(inner, outer, strict=True):
-        yield range(span.start - frame.start, span.stop - frame.start)
+def _spot(piece: int, chunk: Chunk, frame: Region) -> Spot:
+    """`frame` is the region of the leaf that the piece holds."""
+    metadata = chunk.leaf.type.metadata
+    if metadata.chunks == grid.shape_of(frame):
+        return Spot(piece, None, metadata.chunk_bytes)
+    pairs = zip(metadata.chunk_region(chunk.position), frame, strict=True)
+    region = tuple(
+        range(span.start - outer.start, span.stop - outer.start) for span, outer in pairs
+    )
+    return Spot(piece, region, math.prod(map(len, region)) * metadata.itemsize)

@@ -3,136 +3,155 @@
 from __future__ import annotations
 
 import collections
-import math
-from collections.abc import Iterator, Mapping, Sequence
+import functools
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
 from ckptfs._chunks.writer import CHUNK_BYTES, Chunk
 from ckptfs._model.dtypes import Array
 from ckptfs._model.grid import Region
+from ckptfs._model.tree import PyTree
 from ckptfs._reading.blocks import scratch_bytes
 from ckptfs._reading.read import read_regions
 from ckptfs._reading.ref import ArrayRef
-from ckptfs._storage.threads import parallel_map
+from ckptfs._writing.pieces import DeviceShard, HostCopy, Memo, Piece, cut, pieces_of
+from ckptfs._writing.share import Share, Spot
 
-if TYPE_CHECKING:
-    import jax
-
-    from ckptfs._runtime.devices import Transfer
-
-_SNAPSHOT_THREADS = 4
 _READ_BUDGET = 3 * CHUNK_BYTES + (1 << 20)
+_FEWEST_WRITERS = 4  # A shard fits the budget if about so many can be staged at once.
 
 
-class DevicePart(NamedTuple):
-    shard: jax.Array
-    region: Region
-
-    @property
-    def nbytes(self) -> int:
-        return math.prod(map(len, self.region)) * int(self.shard.dtype.itemsize)
-
-    def start(self) -> Transfer:
-        from ckptfs._runtime.devices import Transfer
-
-        corner = tuple(span.start for span in self.region)
-        return Transfer(self.shard, corner, tuple(map(len, self.region)))
-
-
-class StoredPart(NamedTuple):
+class _StoredPart(NamedTuple):
     array: ArrayRef
     region: Region
 
-    @property
-    def nbytes(self) -> int:
-        return math.prod(map(len, self.region)) * self.array.dtype.itemsize
 
-    @property
-    def scratch_bytes(self) -> int:
-        return scratch_bytes(self.array, self.region)
-
-
-Part: TypeAlias = Array | DevicePart | StoredPart
+_Started: TypeAlias = _StoredPart | Callable[[], Array]
 
 
 @dataclass(frozen=True)
 class Values:
-    """Each chunk's values by row: a numpy view, or a part still on a device or in a checkpoint."""
+    """The values of this process's share of a tree."""
 
-    parts: Mapping[int, Part]
-    mutable: Sequence[int] = ()
-    """The rows that are views of the user's own numpy arrays."""
+    share: Share
+    held: Sequence[PyTree]
+    """For each of the share's holdings, its array or a list of its pieces."""
+    memory_budget: int
+    remembers: bool
+    """Whether the next save may gain from what this one learns about immutable arrays."""
+
+    @functools.cached_property
+    def pieces(self) -> list[Piece]:
+        pieces: list[Piece] = []
+        for (_, devices), held in zip(self.share.holdings, self.held, strict=True):
+            if isinstance(held, np.ndarray | ArrayRef):
+                pieces.append(held)
+            else:
+                pieces += held if type(held) is list else pieces_of(held, devices, self.remembers)
+        return pieces
+
+    @functools.cached_property
+    def _is_at_hand(self) -> bool:
+        return set(map(type, self.pieces)) <= {np.ndarray}
 
     def nbytes(self, chunks: Sequence[Chunk]) -> int:
-        return sum(self.parts[chunk.row].nbytes for chunk in chunks)
+        spots = self.share.spots
+        return sum([spots[chunk.row].nbytes for chunk in chunks])
+
+    def memo_of(self, chunk: Chunk) -> tuple[Memo | None, Region | None]:
+        """What is known of the chunk's shard, if that is immutable, and its region there."""
+        number, region, _ = self.share.spots[chunk.row]
+        piece = self.pieces[number]
+        return piece.memo if isinstance(piece, DeviceShard | HostCopy) else None, region
 
     def copies(self, compressed: bool) -> int:
         """How many chunks a writer may hold in memory of its own."""
-        views = [part for part in self.parts.values() if isinstance(part, np.ndarray)]
-        if len(views) < len(self.parts):
-            stored = [part for part in self.parts.values() if isinstance(part, StoredPart)]
-            largest = max(1, *(part.nbytes for part in self.parts.values()))
-            scratch = max((part.scratch_bytes for part in stored), default=0)
-            return 3 + compressed + -(-scratch // largest)
-        return compressed + (not all(v.flags.c_contiguous and v.dtype.isnative for v in views))
-
-    def snapshot(self) -> Values:
-        """Copies whatever the caller could still change or donate."""
-        parts = dict(self.parts)
-
-        def copy(rows: Sequence[int]) -> None:
-            # One block gets huge pages, and so faults in far faster than many of a chunk's size.
-            room = np.empty(sum(self.parts[row].nbytes for row in rows), np.uint8)
-            for row, view in zip(rows, self._fetch(rows), strict=True):
-                parts[row] = copied = np.ndarray(view.shape, view.dtype, room)
-                copied[...] = view
-                room = room[view.nbytes :]
-
-        def transfer(rows: Sequence[int]) -> None:
-            parts.update(zip(rows, self._fetch(rows), strict=True))
-
-        on_devices = [row for row, part in self.parts.items() if isinstance(part, DevicePart)]
-        for keep, rows in ((copy, self.mutable), (transfer, on_devices)):
-            lanes = [rows[lane::_SNAPSHOT_THREADS] for lane in range(_SNAPSHOT_THREADS)]
-            parallel_map(keep, filter(None, lanes), _SNAPSHOT_THREADS)
-        return Values(parts)
+        spots = self.share.spots.values()
+        if self._is_at_hand:
+            whole: list[PyTree] = self.pieces
+            views = whole + [cut(whole[n], region) for n, region, _ in spots if region is not None]
+            return compressed + (not all(v.flags.c_contiguous and v.dtype.isnative for v in views))
+        largest = max(1, *(spot.nbytes for spot in spots))
+        return 3 + compressed + -(-max(map(self._scratch_bytes, spots)) // largest)
 
     def fetch(self, chunks: Sequence[Chunk]) -> Iterator[Array]:
-        return self._fetch([chunk.row for chunk in chunks])
+        spots = [self.share.spots[chunk.row] for chunk in chunks]
+        if self._is_at_hand:
+            arrays: list[PyTree] = self.pieces
+            return (
+                arrays[n] if region is None else cut(arrays[n], region) for n, region, _ in spots
+            )
+        return self._staged(spots)
 
-    def _fetch(self, rows: Sequence[int]) -> Iterator[Array]:
+    def _scratch_bytes(self, spot: Spot) -> int:
+        piece = self.pieces[spot.piece]
+        if isinstance(piece, ArrayRef):
+            return scratch_bytes(
+                piece, piece.metadata.region if spot.region is None else spot.region
+            )
+        return int(shard.array.nbytes) if (shard := self._staged_whole(spot)) else 0
+
+    def _staged_whole(self, spot: Spot) -> DeviceShard | None:
+        """The shard of several chunks that this is in, if it fits the budget."""
+        piece = self.pieces[spot.piece]
+        if isinstance(piece, DeviceShard) and spot.region is not None:
+            return piece if piece.array.nbytes <= self.memory_budget // _FEWEST_WRITERS else None
+        return None
+
+    def _staged(self, spots: Sequence[Spot]) -> Iterator[Array]:
+        for shard, run in itertools.groupby(spots, self._staged_whole):
+            if shard is None:
+                yield from self._in_batches(run)
+                continue
+            *most, last = run
+            whole = shard.start(None)
+            yield from (cut(whole.result(), spot.region) for spot in most)
+            # Whoever still holds the last chunk must not keep this shard beside the next.
+            values = cut(whole.result(), last.region).copy()
+            del whole
+            yield values
+
+    def _in_batches(self, spots: Iterable[Spot]) -> Iterator[Array]:
         """Works in batches of about a chunk, and keeps the next batch's device copies running."""
-        started: collections.deque[list[Array | Transfer | StoredPart]] = collections.deque()
-        for batch in self._batches(rows):
-            started.append([p.start() if isinstance(p, DevicePart) else p for p in batch])
+        started: collections.deque[list[_Started]] = collections.deque()
+        for batch in _batches(spots):
+            started.append([_start(self.pieces[spot.piece], spot.region) for spot in batch])
             if len(started) == 2:
                 yield from _finish(started.popleft())
         while started:
             yield from _finish(started.popleft())
 
-    def _batches(self, rows: Sequence[int]) -> Iterator[list[Part]]:
-        batch: list[Part] = []
-        nbytes = 0
-        for row in rows:
-            part = self.parts[row]
-            if batch and nbytes + part.nbytes > CHUNK_BYTES:
-                yield batch
-                batch, nbytes = [], 0
-            batch.append(part)
-            nbytes += part.nbytes
-        yield batch
+
+def _batches(spots: Iterable[Spot]) -> Iterator[list[Spot]]:
+    batch: list[Spot] = []
+    nbytes = 0
+    for spot in spots:
+        if batch and nbytes + spot.nbytes > CHUNK_BYTES:
+            yield batch
+            batch, nbytes = [], 0
+        batch.append(spot)
+        nbytes += spot.nbytes
+    yield batch
 
 
-def _finish(batch: list[Array | Transfer | StoredPart]) -> Iterator[Array]:
-    stored = [part for part in batch if isinstance(part, StoredPart)]
+def _start(piece: Piece, region: Region | None) -> _Started:
+    if isinstance(piece, ArrayRef):
+        return _StoredPart(piece, piece.metadata.region if region is None else region)
+    if isinstance(piece, DeviceShard):
+        return piece.start(region).result
+    if isinstance(piece, HostCopy):
+        return functools.partial(piece.read, region)
+    return functools.partial(cut, piece, region)
+
+
+def _finish(batch: list[_Started]) -> Iterator[Array]:
+    stored = [part for part in batch if isinstance(part, _StoredPart)]
     # A read gives half of its budget to scratch. The plan has made room for the largest part's.
-    scratch = max((part.scratch_bytes for part in stored), default=0)
+    scratch = max((scratch_bytes(*part) for part in stored), default=0)
     loaded = iter(read_regions(stored, max(_READ_BUDGET, 2 * scratch)) if stored else ())
     for part in batch:
-        if isinstance(part, np.ndarray):
-            yield part
-        else:
-            yield next(loaded) if isinstance(part, StoredPart) else part.result()
+        yield next(loaded) if isinstance(part, _StoredPart) else part()

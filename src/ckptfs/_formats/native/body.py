@@ -3,17 +3,19 @@
 Loading needs only this. The OCDBT index built beside it says the same to Orbax and TensorStore.
 """
 
+import base64
 import json
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from ckptfs._chunks.stored import Extent, StoredTree
-from ckptfs._chunks.writer import CHUNK_ROW, Chunk, ChunkWriter, Written
+from ckptfs._chunks.writer import CHUNK_ROW, DIGEST, Chunk, ChunkWriter, Written
 from ckptfs._commit import names
 from ckptfs._commit.record import Draft, Record
-from ckptfs._formats.native.plan import TreePlan
+from ckptfs._formats.native.plan import Skeleton, TreePlan, once_for_each_skeleton
 from ckptfs._formats.native.tree_json import decode_tree, encode_tree
 from ckptfs._formats.native.views import tree_views
 from ckptfs._formats.orbax.ocdbt.writer import build_index
@@ -21,54 +23,87 @@ from ckptfs._model import dtypes, grid
 from ckptfs._model.documents import expect, expect_count, parsing, to_json
 from ckptfs._model.dtypes import Array
 from ckptfs._model.limits import Allowance
-from ckptfs._model.tree import ArrayLeaf, ArrayType, Layout, Path
+from ckptfs._model.tree import ArrayLeaf, ArrayType, Layout, Node, Path
 from ckptfs._model.zarr_metadata import ArrayMetadata, checked, parse_shape
+from ckptfs._storage.folder import Folder
 from ckptfs.errors import ProcessError
 
 
+class DataFiles(NamedTuple):
+    """Names one process's data files."""
+
+    attempt: str
+    process: int
+
+    def pattern(self, *series: int) -> str:
+        numbers = ".".join(map(str, (self.process, *series)))
+        return "d/" + names.attempt_file(self.attempt, f"{numbers}.{{}}.data")
+
+
+@dataclass(frozen=True)
+class Table:
+    """Where the chunks of a stored tree are."""
+
+    folder: Folder
+    files: Mapping[str, int]
+    arrays: Sequence[ArrayLeaf]
+    places: Array
+    digests: Array | None
+
+    def rows_for(self, tree: Skeleton) -> Array:
+        """For each row of another tree, the row of the same chunk of the same array here, or -1."""
+        rows, known = np.full(tree.chunk_count, -1), {leaf.name: leaf for leaf in self.arrays}
+        for leaf in tree.arrays:
+            metadata, old = leaf.type.metadata, known.get(leaf.name)
+            if old and old.type.metadata == metadata:
+                first, count = leaf.first_chunk, metadata.chunk_count
+                rows[first : first + count] = range(old.first_chunk, old.first_chunk + count)
+        return rows
+
+
 def write_chunks(
-    plan: TreePlan, writer: ChunkWriter, chunks: Sequence[Chunk], attempt: str, process: int
+    tree: Skeleton, writer: ChunkWriter, chunks: Sequence[Chunk], files: DataFiles
 ) -> Written:
     """Writes one process's share of a tree into the files that its layout has."""
-    if plan.layout is Layout.ZARR:
+    if tree.layout is Layout.ZARR:
         return writer.write_separately(chunks)
-    return writer.write_packed(chunks, "d/" + names.attempt_file(attempt, f"{process}.{{}}.data"))
+    return writer.write_packed(chunks, files.pattern())
 
 
 def draft_tree(plan: TreePlan, shares: Sequence[Written], attempt: str) -> Draft:
     """Merges what each process wrote into one tree's record, index and Orbax files."""
-    files, table = _merge(plan, shares)
+    tree = plan.skeleton
+    files, table, digests = _merge(tree, shares)
     views, zarr_values = tree_views(plan)
     blobs = {}
-    if plan.layout is Layout.ZARR:
+    if tree.layout is Layout.ZARR:
         views.update(zarr_values)
     else:
         index = f"d/{names.attempt_file(attempt, 'index')}"
-        inline = {key.encode(): value for key, value in zarr_values.items()}
+        inline = dict(zip(map(str.encode, zarr_values), zarr_values.values(), strict=True))
         blobs[index], views[names.MANIFEST] = build_index(
-            _chunk_keys(plan), table, list(files), inline, index
+            _chunk_keys(tree), table, list(files), inline, index
         )
-    body = to_json(_describe(plan)) + b"\n" + table.tobytes()
+    body = _describe(plan, digests) + b"\n" + table.tobytes()
     return Draft(data=files, blobs=blobs, views=views, body=body)
 
 
-def _merge(plan: TreePlan, shares: Sequence[Written]) -> tuple[dict[str, int], Array]:
-    rows = np.concatenate([share.rows for share in shares])
-    if not np.array_equal(np.sort(rows), np.arange(plan.chunk_count)):
+def _merge(tree: Skeleton, shares: Sequence[Written]) -> tuple[dict[str, int], Array, Array | None]:
+    """The files, and then the places and any digests by row."""
+    whole = Written.joined(shares)
+    if len(whole.rows) != tree.chunk_count or np.any(np.bincount(whole.rows) != 1):
         raise ProcessError("the processes did not write each chunk once; their shardings differ")
-    table = np.empty(plan.chunk_count, CHUNK_ROW)
-    files: dict[str, int] = {}
-    for share in shares:
-        table[share.rows] = share.places
-        table["file"][share.rows] += len(files)
-        files.update(share.files)
-    return files, table
+    order = np.empty_like(whole.rows)
+    order[whole.rows] = np.arange(tree.chunk_count)
+    digests = None if whole.digests is None else whole.digests[order]
+    return whole.files, whole.places[order], digests
 
 
-def _chunk_keys(plan: TreePlan) -> list[bytes]:
+@once_for_each_skeleton
+def _chunk_keys(tree: Skeleton) -> list[bytes]:
     suffixes: dict[ArrayType, list[bytes]] = {}
     keys: list[bytes] = []
-    for leaf in plan.arrays:
+    for leaf in tree.arrays:
         if leaf.type not in suffixes:
             metadata = leaf.type.metadata
             positions = grid.chunks_touching(metadata.region, metadata.chunks)
@@ -78,12 +113,25 @@ def _chunk_keys(plan: TreePlan) -> list[bytes]:
     return keys
 
 
-def _describe(plan: TreePlan) -> dict[str, object]:
-    types = {kind: number for number, kind in enumerate(dict.fromkeys(a.type for a in plan.arrays))}
+def _describe(plan: TreePlan, digests: Array | None) -> bytes:
+    standing, tree = _standing(plan.skeleton)
+    rest = {"tree": tree}
+    if digests is not None:
+        rest["digests"] = base64.b64encode(digests.tobytes()).decode()
+    filled = json.dumps(
+        rest, separators=(",", ":"), default=lambda slot: encode_tree(plan.values[slot.number], id)
+    )
+    return standing[:-1] + b"," + filled[1:].encode()
+
+
+@once_for_each_skeleton
+def _standing(tree: Skeleton) -> tuple[bytes, object]:
+    """The arrays as JSON, and the tree ready to become JSON."""
+    types = {kind: number for number, kind in enumerate(dict.fromkeys(a.type for a in tree.arrays))}
     shardings = {text: n for n, text in enumerate(dict.fromkeys(kind.sharding for kind in types))}
-    numbers = {leaf: number for number, leaf in enumerate(plan.arrays)}
-    return {
-        "layout": plan.layout,
+    numbers = {leaf: number for number, leaf in enumerate(tree.arrays)}
+    arrays = {
+        "layout": tree.layout,
         "shardings": list(shardings),
         "types": [
             {
@@ -99,13 +147,12 @@ def _describe(plan: TreePlan) -> dict[str, object]:
             }
             for kind in types
         ],
-        "arrays": [(leaf.name, types[leaf.type]) for leaf in plan.arrays],
-        "tree": encode_tree(plan.root, numbers.__getitem__),
+        "arrays": [(leaf.name, types[leaf.type]) for leaf in tree.arrays],
     }
+    return to_json(arrays), encode_tree(tree.root, numbers.__getitem__)
 
 
-def read_tree(record: Record) -> StoredTree:
-    """Decodes the body of a record that holds a tree."""
+def _decode(record: Record) -> tuple[Node, Layout, Table]:
     with parsing(record.path):
         split = record.body.index(b"\n")
         fields = json.loads(record.body[:split])
@@ -124,9 +171,24 @@ def read_tree(record: Record) -> StoredTree:
             return found[-1]
 
         root = decode_tree(fields["tree"], array, Allowance(split))
-        files = list(record.data)
         _check_table(table, rows, list(record.data.values()))
-        layout = Layout(fields["layout"])
+        digests = None
+        if "digests" in fields:
+            digests = np.frombuffer(base64.b64decode(fields["digests"]), DIGEST).reshape(rows)
+        stored = Table(record.folder, record.data, found, table, digests)
+        return root, Layout(fields["layout"]), stored
+
+
+def read_table(record: Record) -> Table | None:
+    """None for a layout whose files cannot be cloned."""
+    _, layout, table = _decode(record)
+    return table if layout is Layout.OCDBT else None
+
+
+def read_tree(record: Record) -> StoredTree:
+    """Decodes the body of a record that holds a tree."""
+    root, layout, stored = _decode(record)
+    table, files = stored.places, list(record.data)
 
     def find_chunk(leaf: ArrayLeaf, position: grid.Shape) -> Extent:
         metadata = leaf.type.metadata

@@ -1,18 +1,29 @@
 """A tree made ready for writing: every leaf named, every chunk given its row."""
 
+from __future__ import annotations
+
+import functools
+import weakref
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import TypeVar
 
 from ckptfs._formats.native import naming
-from ckptfs._model.tree import ArrayLeaf, Layout, Node, Path, describe, leaves
+from ckptfs._formats.native.tree_json import Slot
+from ckptfs._model.tree import ArrayLeaf, Layout, Node, Path, PyTree, Value, describe, leaves
 from ckptfs._model.zarr_metadata import checked
 from ckptfs.errors import UnsupportedLeafError
 
+T = TypeVar("T")
 
-@dataclass(frozen=True)
-class TreePlan:
-    root: Node
+
+@dataclass(frozen=True, eq=False)
+class Skeleton:
+    """What the steps of a run have in common. Each plain value is a `Slot`."""
+
+    root: PyTree
     layout: Layout
-    entries: list[tuple[Path, Node, str]]
+    entries: list[tuple[Path, Node | Slot, str]]
     """The path, value and name of each leaf and each empty container."""
     arrays: list[ArrayLeaf]
     chunk_count: int
@@ -23,7 +34,17 @@ class TreePlan:
         return [leaf.name or "c" for leaf in self.arrays] if self.layout is Layout.ZARR else []
 
 
-def plan_tree(root: Node, layout: Layout) -> TreePlan:
+@dataclass(frozen=True)
+class TreePlan:
+    skeleton: Skeleton
+    values: Sequence[Value] = ()
+
+    def entries(self) -> Iterator[tuple[Path, Node]]:
+        for path, node, _ in self.skeleton.entries:
+            yield path, self.values[node.number] if isinstance(node, Slot) else node
+
+
+def name_leaves(root: PyTree, layout: Layout) -> Skeleton:
     found = list(leaves(root, empty=True))
     names = naming.assign_names([path for path, _ in found], layout)
     entries = [(path, value, name) for (path, value), name in zip(found, names, strict=True)]
@@ -38,4 +59,17 @@ def plan_tree(root: Node, layout: Layout) -> TreePlan:
             checked(kind.metadata)
         except ValueError as error:  # No reader would accept it.
             raise UnsupportedLeafError(f"cannot save leaf {describe(leaf.path)}: {error}") from None
-    return TreePlan(root, layout, entries, arrays, chunk_count)
+    return Skeleton(root, layout, entries, arrays, chunk_count)
+
+
+def once_for_each_skeleton(derive: Callable[[Skeleton], T]) -> Callable[[Skeleton], T]:
+    """Keeps each result as long as its skeleton lives. Callers must not change one."""
+    results: weakref.WeakKeyDictionary[Skeleton, T] = weakref.WeakKeyDictionary()
+
+    @functools.wraps(derive)
+    def remembering(skeleton: Skeleton) -> T:
+        if skeleton not in results:
+            results[skeleton] = derive(skeleton)
+        return results[skeleton]
+
+    return remembering

@@ -14,6 +14,7 @@ from ckptfs._commit.record import Pointer, Record, digest
 from ckptfs._commit.status import State, Status, owning_step, unfinished
 from ckptfs._formats import base
 from ckptfs._formats.base import Item, Kind, Place, Selection, Summary
+from ckptfs._formats.native.lineage import Lineage, suspect
 from ckptfs._model.documents import JsonValue, expect_shallow, parsing
 from ckptfs._model.report import Problem, Report
 from ckptfs._storage.base import Entry
@@ -29,6 +30,7 @@ from ckptfs.errors import (
 
 if TYPE_CHECKING:
     from ckptfs._chunks.stored import StoredTree
+    from ckptfs._formats.native.body import Table
     from ckptfs._model.zarr_metadata import ArrayMetadata
 
 _LISTED_KINDS = {
@@ -46,12 +48,12 @@ class NativeFormat(base.Format):
                 raise unfinished(folder.parent)
             # An item's own marker is only a view, so its step has the last word.
             if (step := owning_step(folder)) and step.pointer:
-                return Selection(_Source(folder.parent, step, step.pointer), folder.name)
+                return Selection(NativeSource(folder.parent, step, step.pointer), folder.name)
         if status.error:
             raise status.error
         if status.state is State.UNFINISHED:
             raise unfinished(folder)
-        return Selection(_Source(folder, status, status.pointer)) if status.pointer else None
+        return Selection(NativeSource(folder, status, status.pointer)) if status.pointer else None
 
     def summarize(self, place: Place) -> Summary | None:
         if not place.status.pointer:
@@ -65,12 +67,15 @@ class NativeFormat(base.Format):
         )
 
 
-class _Source(base.Source):
+class NativeSource(base.Source):
+    lineage: Lineage | None = None
+
     def __init__(self, folder: Folder, status: Status, pointer: Pointer) -> None:
         self.folder, self.status, self._pointer = folder, status, pointer
         with self.unchanged():
             self._record = record = Record(folder, pointer, with_body=True)
         self.metadata, self.time = record.info.get("metadata"), record.time
+        self.lineage = Lineage.of(record)
         self.kinds = {None: Kind.TREE}
         if "json_items" in record.info:
             with parsing(record.path):
@@ -100,14 +105,26 @@ class _Source(base.Source):
 
         record = self._record
         with self.unchanged(), naming_pointers(self.folder):
-            if item is None:
-                return read_tree(record)
-            if item in record.items:
-                return read_tree(Record(self.folder / item, record.items[item], with_body=True))
+            if item is None or item in record.items:
+                return read_tree(self._tree_record(item))
             if self.kinds[item] is not Kind.JSON:
                 return self.files_as_tree(item)
             with parsing(record.path):
                 return StoredTree(self.folder / item, expect_shallow(json.loads(record.body)[item]))
+
+    def read_table(self, item: Item) -> Table | None:
+        """Where an item's chunks are, if it is a tree whose files can be cloned."""
+        from ckptfs._formats.native.body import read_table
+
+        if self.kinds.get(item) is not Kind.TREE:
+            return None
+        with self.unchanged():
+            return read_table(self._tree_record(item))
+
+    def _tree_record(self, item: Item) -> Record:
+        if item is None:
+            return self._record
+        return Record(self.folder / item, self._record.items[item], with_body=True)
 
     def file_names(self, item: str) -> Collection[str]:
         return self._files_by_item.get(item, set()) - {names.MARKER}
@@ -137,6 +154,8 @@ class _Source(base.Source):
             raise IncompleteCheckpointError(
                 f"{self.folder} was moved for a moment while it was being read; open it again"
             ) from damage
+        if damage and self.lineage:
+            suspect(self.lineage)
 
     def _was_put_back(self) -> bool:
         """A deletion that renames a checkpoint away, and then finds it locked, renames it back."""

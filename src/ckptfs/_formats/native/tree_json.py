@@ -8,6 +8,7 @@ import base64
 import enum
 import struct
 from collections.abc import Callable, Hashable
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -35,6 +36,13 @@ _VALUES: dict[str, Callable[..., Value]] = {
 }
 
 
+@dataclass(frozen=True, slots=True)
+class Slot:
+    """Stands for a plain value, which each save fills in. `encode_tree` leaves it as it is."""
+
+    number: int
+
+
 def is_unicode(text: str) -> bool:
     """False for a string with surrogates, which JSON and UTF-8 do not carry faithfully."""
     return text.isascii() or not any("\ud800" <= character <= "\udfff" for character in text)
@@ -44,7 +52,7 @@ def encode_tree(node: object, number: Callable[[ArrayLeaf], int]) -> object:
     kind = type(node)
     if type(node) is ArrayLeaf:
         return number(node)
-    if node is None or kind is bool or (type(node) is str and is_unicode(node)):
+    if node is None or kind in (bool, Slot) or (type(node) is str and is_unicode(node)):
         return node
     if isinstance(node, dict):
         keys = [encode_tree(k.value if isinstance(k, enum.Enum) else k, number) for k in node]

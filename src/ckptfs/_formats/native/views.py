@@ -6,7 +6,7 @@ import json
 import struct
 import time
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from fastcrc.crc32 import iscsi as crc32c
@@ -15,8 +15,8 @@ from ckptfs._commit import names
 from ckptfs._commit.foreign import FILES_HANDLER
 from ckptfs._commit.record import FORMAT_VERSION, Draft
 from ckptfs._formats.base import METRICS_ITEM
-from ckptfs._formats.native.plan import TreePlan
-from ckptfs._formats.native.tree_json import is_unicode
+from ckptfs._formats.native.plan import Skeleton, TreePlan, once_for_each_skeleton
+from ckptfs._formats.native.tree_json import Slot, is_unicode
 from ckptfs._model.documents import JsonValue, to_json
 from ckptfs._model.dtypes import Array, DType
 from ckptfs._model.tree import ArrayLeaf, Fields, Layout, Node, Positions, children, dotted
@@ -38,18 +38,33 @@ _EMPTY = {
 _ONLY_OURS = "ckptfs.only"  # Orbax refuses a type that it does not know.
 
 
-def tree_views(plan: TreePlan) -> tuple[dict[str, bytes], dict[str, bytes]]:
-    """Returns the JSON files, and the small zarr values (metadata and scalars) by key."""
-    zarr_values: dict[str, bytes] = {}
+class _Standing(NamedTuple):
+    """What a tree's views hold whatever its plain values are."""
+
+    described: list[str]
+    """Each entry of `_METADATA`. That of a plain value lacks its end."""
+    slots: list[int]
+    """The positions of the plain values among the entries."""
+    views: dict[str, bytes]
+    zarr_values: dict[str, bytes]
+
+
+@once_for_each_skeleton
+def _standing(tree: Skeleton) -> _Standing:
+    found = _Standing([], [], {}, {})
     shardings: dict[str, str] = {}
-    strings: dict[str, Any] = {}
     prng_keys = []
-    described = []
-    for (path, value, name), keys in zip(plan.entries, _key_metadata(plan.root), strict=True):
-        kind = _ONLY_OURS
+    for (path, value, name), keys in zip(tree.entries, _key_metadata(tree.root), strict=True):
+        title = _quoted(repr(tuple(map(str, path))))
+        head = f'{title}:{{"key_metadata":[{keys}],"value_metadata":'
+        if type(value) is Slot:
+            found.slots.append(len(found.described))
+            found.described.append(head)
+            continue
+        kind = _EMPTY.get(type(value), _ONLY_OURS)
         if type(value) is ArrayLeaf:
             metadata, sharding = value.type.metadata, value.type.sharding
-            zarr_values[join(name, ZARR3_NAME)] = metadata.zarr_json
+            found.zarr_values[join(name, ZARR3_NAME)] = metadata.zarr_json
             if value.type.is_jax and sharding:
                 kind = "jax.Array"
                 shardings[base64.urlsafe_b64encode(name.encode()).decode()] = sharding
@@ -57,8 +72,24 @@ def tree_views(plan: TreePlan) -> tuple[dict[str, bytes], dict[str, bytes]]:
                 kind = "np.ndarray"
             if value.type.key_impl:
                 prng_keys.append(_array_metadata(value))
-        elif type(value) in _EMPTY:
-            kind = _EMPTY[type(value)]
+        found.described.append(head + _tail(kind if name == dotted(path) else _ONLY_OURS))
+    if shardings:
+        found.views[names.SHARDINGS] = to_json(shardings)
+    if prng_keys:
+        found.views[f"{names.ARRAY_METADATA}/process_0"] = to_json({"array_metadatas": prng_keys})
+    return found
+
+
+def tree_views(plan: TreePlan) -> tuple[dict[str, bytes], dict[str, bytes]]:
+    """Returns the JSON files, and the small zarr values (metadata and scalars) by key."""
+    standing = _standing(plan.skeleton)
+    described, zarr_values = list(standing.described), dict(standing.zarr_values)
+    strings: dict[str, Any] = {}
+    for position, value in zip(standing.slots, plan.values, strict=True):
+        path, _, name = plan.skeleton.entries[position]
+        kind = _ONLY_OURS
+        if value is None:
+            kind = _EMPTY[type(None)]
         elif isinstance(value, str):
             kind = "string" if _add_string(strings, name, value) else kind
         elif (scalar := _as_scalar(value)) is not None:
@@ -67,24 +98,18 @@ def tree_views(plan: TreePlan) -> tuple[dict[str, bytes], dict[str, bytes]]:
             zarr_values[join(name, "c")] = scalar.tobytes() + struct.pack(
                 "<I", crc32c(scalar.tobytes())
             )
-        kind = kind if name == dotted(path) else _ONLY_OURS
-        title = _quoted(repr(tuple(map(str, path))))
-        described.append(f'{title}:{{"key_metadata":[{keys}],"value_metadata":{_value(kind)}}}')
+        described[position] += _tail(kind if name == dotted(path) else _ONLY_OURS)
 
     flags = {
         "ckptfs": FORMAT_VERSION,
-        "use_ocdbt": plan.layout is Layout.OCDBT,
+        "use_ocdbt": plan.skeleton.layout is Layout.OCDBT,
         "use_zarr3": True,
         "store_array_data_equal_to_fill_value": True,
     }
     tree = f',"tree_metadata":{{{",".join(described)}}}}}'
-    views = {names.TREE_METADATA: to_json(flags)[:-1] + tree.encode()}
-    if shardings:
-        views[names.SHARDINGS] = to_json(shardings)
+    views = {names.TREE_METADATA: to_json(flags)[:-1] + tree.encode(), **standing.views}
     if strings:
         views[names.STRINGS] = to_json(strings)
-    if prng_keys:
-        views[f"{names.ARRAY_METADATA}/process_0"] = to_json({"array_metadatas": prng_keys})
     return views, zarr_values
 
 
@@ -146,8 +171,9 @@ def _key_metadata(node: Node, above: str = "") -> list[str]:
 
 
 @functools.cache
-def _value(kind: str) -> str:
-    return to_json({"value_type": kind, "skip_deserialize": kind in _EMPTY.values()}).decode()
+def _tail(kind: str) -> str:
+    """The end of an entry of `_METADATA`."""
+    return to_json({"value_type": kind, "skip_deserialize": kind in _EMPTY.values()}).decode() + "}"
 
 
 @functools.cache

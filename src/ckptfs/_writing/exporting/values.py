@@ -20,7 +20,6 @@ from ckptfs._model.grid import Region, Shape
 from ckptfs._model.tree import PyTree
 from ckptfs._reading.read import read_regions
 from ckptfs._reading.ref import ArrayRef
-from ckptfs._writing.staging import DevicePart
 
 _SMALLEST_BLOCK = 4096
 
@@ -94,15 +93,18 @@ def _fetch(array: PyTree, region: Region) -> Array:
 
     shards = devices.local_shards(array.sharding, array.shape)
     parts: list[tuple[PyTree, Array | devices.Transfer]] = []
-    for shard, values in zip(shards, devices.shard_values(array, shards), strict=True):
+    for shard, values in zip(
+        shards, devices.shard_values(array, [s.device for s in shards]), strict=True
+    ):
         corner = tuple(span.start for span in shard.region)
         if met := grid.overlap(region, corner, values.shape):
             inside, place = met
             if isinstance(values, np.ndarray):
                 parts.append((place, values[inside]))
             else:
-                on_device = DevicePart(values, grid.region_of(inside[:-1], values.shape))
-                parts.append((place, on_device.start()))
+                wanted = grid.region_of(inside[:-1], values.shape)
+                start = tuple(span.start for span in wanted)
+                parts.append((place, devices.Transfer(values, start, grid.shape_of(wanted))))
     arrived = ((place, p if isinstance(p, np.ndarray) else p.result()) for place, p in parts)
     if len(parts) == 1:
         return next(arrived)[1]

@@ -1,0 +1,126 @@
+"""Making a background save independent of arrays that its caller may change or donate.
+
+This is the time for which the training loop stands, so each kind of array gets the cheapest way:
+
+- A `jax.Array` in host memory is held by a numpy view, which keeps it from being donated.
+- A shard on an accelerator starts its copy to pinned host memory. A donation waits for that copy.
+- A numpy array is copied.
+"""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from ckptfs._model.dtypes import Array
+from ckptfs._model.grid import Region
+from ckptfs._model.tree import PyTree
+from ckptfs._reading.ref import ArrayRef
+from ckptfs._storage.threads import parallel_map
+from ckptfs._writing.pieces import DeviceShard, HostCopy, cut, pieces_of
+from ckptfs._writing.share import Spot
+from ckptfs._writing.staging import Values
+
+if TYPE_CHECKING:
+    from ckptfs._runtime.devices import Transfer
+
+_COPYING_THREADS = 4
+_MANY_SHARDS = 32
+
+
+def snapshot(values: Values) -> Values:
+    held = list(values.held)
+    private = _duplicate_many_sharded(values, held)
+    mutable: dict[int, int] = {}
+    on_devices: dict[int, list[PyTree]] = {}  # Both by the number of the holding's first piece.
+    piece = 0
+    for number, (_, devices) in enumerate(values.share.holdings):
+        array = held[number]
+        if type(array) is np.ndarray:
+            mutable[piece] = number
+        elif number not in private and not isinstance(array, ArrayRef):
+            pieces = pieces_of(array, devices, values.remembers)
+            if isinstance(pieces[0], DeviceShard):
+                held[number] = on_devices[piece] = pieces
+            else:
+                held[number] = pieces if len(pieces) > 1 else pieces[0]
+        piece += len(devices)
+    if mutable or on_devices:
+        spots = collections.defaultdict(list)
+        for spot in values.share.spots.values():
+            spots[spot.piece].append(spot)
+        _leave_devices(on_devices, spots)
+        copies = _copied([held[n] for n in mutable.values()], [spots[piece] for piece in mutable])
+        for number, copy in zip(mutable.values(), copies, strict=True):
+            held[number] = copy
+    return replace(values, held=held)
+
+
+def _duplicate_many_sharded(values: Values, held: list[PyTree]) -> set[int]:
+    """Copies small arrays of very many shards where they are, to be taken apart later.
+
+    Python needs microseconds for each shard that it touches, and one compiled copy far less.
+    """
+    alike, room = collections.defaultdict(list), values.memory_budget // 2
+    for number, (_, where) in enumerate(values.share.holdings):
+        if len(where) > _MANY_SHARDS and (array := held[number]).is_fully_addressable:
+            nbytes = array.nbytes * array.sharding.num_devices // len(where)
+            if nbytes <= room and array.sharding.memory_kind == "device":
+                alike[array.sharding].append(number)
+                room -= nbytes
+    for sharding, numbers in alike.items():
+        from ckptfs._runtime.devices import duplicate
+
+        for number, copy in zip(
+            numbers, duplicate([held[n] for n in numbers], sharding), strict=True
+        ):
+            held[number] = copy
+    return {number for numbers in alike.values() for number in numbers}
+
+
+def _copied(arrays: Sequence[Array], spots: Sequence[Sequence[Spot]]) -> list[Array]:
+    # One block gets huge pages, and so faults in far faster than many small ones.
+    room, copies = np.empty(sum(array.nbytes for array in arrays), np.uint8), []
+    for array in arrays:
+        copies.append(np.ndarray(array.shape, array.dtype, room))
+        room = room[array.nbytes :]
+    parts = [(number, spot.region) for number, each in enumerate(spots) for spot in each]
+
+    def copy(lane: Sequence[tuple[int, Region | None]]) -> None:
+        for number, region in lane:
+            cut(copies[number], region)[...] = cut(arrays[number], region)
+
+    lanes = [parts[lane::_COPYING_THREADS] for lane in range(_COPYING_THREADS)]
+    parallel_map(copy, filter(None, lanes), _COPYING_THREADS)
+    return copies
+
+
+def _leave_devices(holdings: dict[int, list[PyTree]], spots: dict[int, list[Spot]]) -> None:
+    """Puts a `HostCopy` in the place of each shard."""
+    leaving: list[DeviceShard] = []
+    for first, pieces in holdings.items():
+        for number, shard in enumerate(pieces):
+            wanted = spots[first + number]
+            if sum(spot.nbytes for spot in wanted) < shard.array.size * shard.array.dtype.itemsize:
+                # Other processes write the rest. Waiting keeps the slices from filling the device.
+                parts = {spot.region: shard.start(spot.region).result() for spot in wanted}
+                pieces[number] = HostCopy(parts.__getitem__, shard.memo)
+            elif not (shard.memo.copy and shard.memo.copy.has_arrived):
+                leaving.append(shard)
+    if leaving:
+        from ckptfs._runtime.devices import leave_devices
+
+        for shard, copy in zip(leaving, leave_devices([s.array for s in leaving]), strict=True):
+            shard.memo.copy = copy
+    for pieces in holdings.values():
+        for number, shard in enumerate(pieces):
+            if isinstance(shard, DeviceShard) and (whole := shard.memo.copy):
+                pieces[number] = _read_from(whole, shard)
+
+
+def _read_from(whole: Transfer, shard: DeviceShard) -> HostCopy:
+    return HostCopy(lambda region: cut(whole.result(), region), shard.memo)
