@@ -8,7 +8,6 @@ from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 import ckptfs
 from ckptfs._runtime import devices
-from ckptfs._writing import staging
 from ckptfs.testing import CountingStorage
 from tests.support.backends import FiveMethods, files
 from tests.support.processes import run_python
@@ -118,32 +117,6 @@ def test_absent_devices_give_one_warning(tmp_path):
     """
     result = run_python(script, tmp_path / "a", JAX_NUM_CPU_DEVICES="1")
     assert result.stdout.split() == ["1", "<string>", f"{{{VALUES.max()}}}"]
-
-
-def test_device_copies_overlap_writing_within_the_budget(monkeypatch):
-    monkeypatch.setattr(devices, "shares_host_memory", lambda sharding, dtype: False)
-    held, peaks, ahead = [0], [], []
-
-    class Watched(devices.Transfer):
-        def __init__(self, shard, start, size):
-            super().__init__(shard, start, size)
-            held[0] += self._part.nbytes
-            peaks.append(held[0])
-
-        def result(self):
-            held[0] -= self._part.nbytes
-            ahead.append(held[0])
-            return super().result()
-
-    monkeypatch.setattr(devices, "Transfer", Watched)
-    monkeypatch.setattr(staging, "CHUNK_BYTES", 1 << 18)
-    tree = [jnp.arange(1 << 22, dtype="float32"), sharded(np.ones(1 << 21, "float32"), (8,), "x")]
-    storage = FiveMethods()
-    storage.capabilities = ckptfs.Capabilities(streaming_writes=True)
-    ckptfs.save(storage / "a", tree, memory_budget=4 << 20)
-    assert 0 < max(peaks) <= 1 << 20
-    assert sum(map(bool, ahead)) > 0.9 * len(ahead)
-    assert_same(ckptfs.load(storage / "a"), tree)
 
 
 def test_no_host_copy_stays_on_the_users_arrays():

@@ -27,7 +27,7 @@ class Memo:
     copy: Transfer | None = None
 
 
-@dataclass
+@dataclass(eq=False)
 class DeviceShard:
     array: jax.Array
     memo: Memo

@@ -1,0 +1,298 @@
+"""`save(base=)`: little is written, and each checkpoint stands alone."""
+
+import json
+import pathlib
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import orbax.checkpoint as ocp
+import pytest
+from fastcrc.crc32 import iscsi as crc32c
+
+import ckptfs
+from ckptfs.testing import CountingStorage, FaultyStorage, StorageWrapper
+from ckptfs_backends.local import LocalStorage
+from ckptfs_backends.memory import MemoryStorage
+from tests.support.backends import FiveMethods, Gated, files, put
+from tests.support.processes import run_together
+from tests.support.trees import assert_same, sharded
+
+FROZEN = np.random.default_rng(0).standard_normal((8, 128, 256), np.float32)
+SMALL_CHUNKS = {"memory_budget": 1 << 19}
+
+
+def state(step, changing=0):
+    """So many of the eight large arrays change with each step, beside a small one."""
+    layers = [layer + step * (n < changing) for n, layer in enumerate(FROZEN)]
+    return {"layers": layers, "lora": np.full(256, step, "f4"), "step": step}
+
+
+def data_written(storage):
+    return sum(c.nbytes for c in storage.log if c.method == "write" and c.key.endswith("data"))
+
+
+def data_stored(where):
+    return sum(len(data) for name, data in files(where).items() if name.endswith("data"))
+
+
+def chain(storage, trees, **options):
+    """Saves each tree on the last, and returns the share of a full save that each wrote."""
+    counted, shares = CountingStorage(storage), []
+    for number, tree in enumerate(trees):
+        counted.reset()
+        base = counted / str(number - 1) if number else None
+        ckptfs.save(counted / str(number), tree, base=base, **options)
+        shares.append(data_written(counted) / FROZEN.nbytes)
+        assert_same(ckptfs.load(counted / str(number)), tree)
+    return shares
+
+
+@pytest.mark.parametrize("options", [{}, SMALL_CHUNKS, {"compression": "zstd"}], ids=str)
+def test_from_the_third_save_on_only_what_changed_is_written(options):
+    storage = MemoryStorage()
+    shares = chain(storage, map(state, range(5)), **options)
+    assert min(shares[:2]) > 0.9 and max(shares[2:]) < 0.002
+    assert data_stored(storage / "4") < 1.01 * FROZEN.nbytes
+
+
+@pytest.mark.parametrize("commit", ["rename", "marker"])
+def test_a_step_outlives_its_base_and_a_cleanup_and_orbax_reads_it(commit, tmp_path):
+    def url(step):
+        return f"{tmp_path.as_uri()}/{step}?commit={commit}"
+
+    for step in range(1, 4):
+        ckptfs.save(url(step), state(step), base=url(step - 1))
+    inodes = [{p.stat().st_ino for p in (tmp_path / s).glob("d/*data")} for s in "23"]
+    assert inodes[0] & inodes[1] or _has_reflinks(tmp_path)
+    ckptfs.delete(url(1)), ckptfs.delete(url(2))
+    assert not ckptfs.cleanup(tmp_path, older_than=0)
+    assert ckptfs.verify(url(3)).ok
+    assert_same(ckptfs.load(url(3)), state(3))
+    assert_same(ocp.PyTreeCheckpointer().restore(tmp_path / "3"), state(3))
+
+
+def _has_reflinks(folder):
+    storage = LocalStorage(folder)
+    put(storage / "probe/a", b"a")
+    storage.copy_object("probe/a", "probe/b")
+    return not pathlib.Path(folder / "probe/a").samefile(folder / "probe/b")
+
+
+def test_on_every_backend(root):
+    for step in range(3):
+        ckptfs.save(root / str(step), state(step), base=root / str(step - 1))
+    ckptfs.delete(root / "0"), ckptfs.delete(root / "1")
+    assert_same(ckptfs.load(root / "2"), state(2))
+    assert ckptfs.verify(root / "2").ok
+
+
+def test_frozen_weights_that_a_jitted_step_donates_and_returns():
+    step = jax.jit(lambda s: {**s, "lora": s["lora"] + 1}, donate_argnums=0)
+    tree = {"frozen": sharded(FROZEN, (8,), "x"), "lora": sharded(np.zeros(8, "f4"), (8,))}
+    storage = CountingStorage(MemoryStorage())
+    for number in range(1, 4):
+        storage.reset()
+        pending = ckptfs.save_async(storage / str(number), tree, base=storage / str(number - 1))
+        tree = step(tree)
+        pending.result()
+    assert data_written(storage) < 100
+    assert_same(np.asarray(ckptfs.load(storage / "3")["frozen"]), FROZEN)
+    assert ckptfs.load(storage / "3")["lora"].tolist() == [2] * 8
+
+
+def test_the_same_object_with_other_values_is_written():
+    raw = np.zeros(FROZEN.size + 16, "f4")
+    memory = raw[-raw.ctypes.data % 64 // 4 :][: FROZEN.size]  # Aligned, so that JAX adopts it.
+    tree, root = {"numpy": memory, "jax": jax.device_put(memory)}, MemoryStorage() / "run"
+    for step in range(3):
+        memory[-1] = step
+        ckptfs.save(root / str(step), tree, base=root / str(step - 1))
+        assert_same(ckptfs.load(root / str(step)), tree)
+    assert tree["jax"][-1] == 2
+
+
+def test_a_change_that_keeps_the_crc_is_written():
+    def ending_in_its_crc(seed):
+        data = np.random.default_rng(seed).bytes(4096)
+        return np.frombuffer(data + crc32c(data).to_bytes(4, "little"), np.uint8)
+
+    trees = [ending_in_its_crc(seed) for seed in range(4)]
+    assert len({crc32c(tree) for tree in trees}) == 1
+    assert min(chain(MemoryStorage(), trees)) > 0
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda w: {"w": w.view("i4")},
+        lambda w: {"w": w.reshape(128, 8, 256)},
+        lambda w: {"v": w},
+        lambda w: {"a": w[0], "w": w},
+        lambda w: {"w": jnp.array(w)},
+        lambda w: {"w": sharded(w, (8,), None, "x")},
+        lambda w: {"w": np.asfortranarray(w), "twin": w},
+        lambda w: {"w": w[:0], "none": None},
+        lambda w: {},
+    ],
+)
+def test_a_tree_that_changes_its_form(change):
+    chain(MemoryStorage(), [{"w": FROZEN}] * 2 + [change(FROZEN)] * 2 + [{"w": FROZEN}])
+
+
+def test_dead_bytes_stay_below_a_quarter():
+    storage = MemoryStorage()
+    trees = [state(0), state(0), *(state(n, changing=n) for n in range(1, 9))]
+    shares = chain(storage, trees)
+    sizes = [data_stored(storage / str(n)) / FROZEN.nbytes for n in range(len(trees))]
+    assert 1.1 < max(sizes) <= 4 / 3
+    assert shares[2] < 0.13
+
+
+def test_every_so_many_saves_one_is_written_in_full():
+    shares = chain(MemoryStorage(), map(state, range(9)), full_every=3)
+    assert [number for number, share in enumerate(shares) if share > 0.5] == [0, 1, 3, 6]
+
+
+@pytest.mark.parametrize("notice", [ckptfs.load, ckptfs.verify])
+@pytest.mark.parametrize("damaged", ["1", "2"])
+def test_a_base_that_shares_known_damage_is_not_cloned(notice, damaged, tmp_path):
+    storage = CountingStorage(LocalStorage(tmp_path))
+    chain(storage, map(state, range(3)))
+    largest = max((tmp_path / damaged).glob("d/*data"), key=lambda path: path.stat().st_size)
+    with largest.open("r+b") as file:
+        file.write(b"rot")
+    try:
+        assert not notice(storage / damaged).ok
+    except ckptfs.CorruptCheckpointError:
+        assert notice is ckptfs.load
+    ckptfs.save(storage / "3", state(3), base=storage / "2")
+    storage.reset()
+    ckptfs.save(storage / "4", state(4), base=storage / "3")
+    assert data_written(storage) < 2000
+    assert ckptfs.verify(storage / "3").ok and ckptfs.verify(storage / "4").ok
+
+
+def _cut_short(base):
+    name, data = max(files(base).items(), key=lambda file: len(file[1]))
+    put(base / name, data[:-1])
+
+
+class _LosingTheBase(StorageWrapper):
+    def intercept(self, call, proceed):
+        if call.method == "copy_object":
+            ckptfs.delete(self.inner / "1")
+        return proceed()
+
+
+@pytest.mark.parametrize(
+    "spoil",
+    [
+        lambda storage: ckptfs.delete(storage / "1"),
+        lambda storage: _cut_short(storage / "1"),
+        lambda storage: put(storage / "1/commit_success.txt", b'{"ckptfs": oops'),
+        _LosingTheBase,
+        lambda storage: FaultyStorage(
+            storage,
+            lambda _, call: call.method == "copy_object",
+            error=ckptfs.PermissionDeniedError,
+        ),
+    ],
+)
+def test_whatever_is_wrong_with_the_base_the_save_is_right(spoil, caplog):
+    storage = MemoryStorage()
+    chain(storage, map(state, range(2)))
+    storage = spoil(storage) or storage
+    ckptfs.save(storage / "2", state(2), base=storage / "1")
+    assert "writing everything" in caplog.text
+    assert_same(ckptfs.load(storage / "2"), state(2))
+    assert ckptfs.verify(storage / "2").ok and data_stored(storage / "2") < 1.01 * FROZEN.nbytes
+
+
+def test_bases_that_cannot_be_cloned(tmp_path):
+    assert min(chain(FiveMethods(), map(state, range(3)))) >= 1
+    chain(elsewhere := MemoryStorage(), map(state, range(2)))
+    ocp.PyTreeCheckpointer().save(tmp_path / "orbax", state(1))
+    ckptfs.save(tmp_path / "zarr", state(1), layout="zarr", base=elsewhere / "1")
+    for number, base in enumerate([elsewhere / "1", tmp_path / "orbax", tmp_path / "zarr"]):
+        ckptfs.save(tmp_path / str(number), state(2), base=base)
+        assert_same(ckptfs.load(tmp_path / str(number)), state(2))
+
+
+def test_a_checkpoint_may_be_its_own_base():
+    storage = CountingStorage(MemoryStorage())
+    for step in range(4):
+        storage.reset()
+        ckptfs.save(storage / "last", state(step), base=storage / "last", overwrite=True)
+    assert data_written(storage) < 2000 and data_stored(storage / "last") < 1.01 * FROZEN.nbytes
+    assert_same(ckptfs.load(storage / "last"), state(3))
+
+
+def test_a_background_save_waits_for_its_base_and_progress_reaches_the_end():
+    gated, seen = Gated(MemoryStorage(), only="1"), []
+    storage = CountingStorage(gated)
+    ckptfs.save_async(storage / "1", state(1), base=storage / "0")
+    last = ckptfs.save_async(
+        storage / "2", state(2), base=storage / "1", progress=lambda *counts: seen.append(counts)
+    )
+    gated.gate.set()
+    last.result()
+    assert storage.calls["copy_object"] and seen[-1] == (FROZEN.nbytes + 1024,) * 2
+
+
+@pytest.mark.parametrize("base", ["step", "step/default"])
+def test_the_state_of_a_step_is_a_base_for_a_single_tree(base):
+    storage = CountingStorage(MemoryStorage())
+    ckptfs.save(storage / "step", ckptfs.Items({"default": state(1)}), base=storage / "none")
+    ckptfs.save(storage / "tree", state(2), base=storage / base)
+    assert storage.calls["copy_object"]
+
+
+@pytest.mark.parametrize("options", [{"base": 7}, {"full_every": 0}, {"full_every": None}], ids=str)
+def test_bad_arguments(options):
+    with pytest.raises((ckptfs.InvalidArgumentError, TypeError)):
+        ckptfs.save(MemoryStorage() / "a", FROZEN, **options)
+
+
+def test_processes_clone_their_own_files(tmp_path):
+    script = """
+        import json, numpy as np, ckptfs
+        from jax.sharding import Mesh, NamedSharding, PartitionSpec
+        from ckptfs._runtime import devices
+        from ckptfs._writing import share
+        from ckptfs.testing import CountingStorage
+        from ckptfs_backends.local import LocalStorage
+
+        storage, written = CountingStorage(LocalStorage(sys.argv[1])), []
+        def spread(values, *spec):
+            sharding = NamedSharding(Mesh(np.array(jax.devices()), "x"), PartitionSpec(*spec))
+            return jax.make_array_from_callback(values.shape, sharding, values.__getitem__)
+
+        values = np.arange(1 << 18, dtype="f4")
+        share._LARGEST_UNDIVIDED_SHARD = values.nbytes // 2
+        for step in range(6):
+            if step == 3:  # From here on, as on an accelerator.
+                devices.shares_host_memory = lambda sharding, dtype: False
+            storage.reset()
+            tree = {"rows": spread(values, "x"), "all": spread(values), "step": spread(values[:4] + step)}
+            tree |= {f"some {step // 3} {n}": spread(values[: 1 << 15]) for n in range(2)}
+            items = ckptfs.Items({"state": tree, "own": ckptfs.PerProcess({"w": values + me})})
+            where, base = storage / str(step), storage / str(step - 1)
+            ckptfs.save_async(where, items, base=base, memory_budget=1 << 19).result()
+            written.append(sum(c.nbytes for c in storage.log if c.method == "write" and c.key.endswith(".data")))
+        try:
+            ckptfs.save(storage / "odd", values, base=storage / "5" if me else None)
+        except ckptfs.TreeMismatchError as error:
+            print(json.dumps([written, str(error)]))
+    """
+    results = run_together(2, script, tmp_path)
+    (first, error), (second, _) = (json.loads(r.stdout.splitlines()[-1]) for r in results)
+    assert first[0] > 2 << 20 < second[0]
+    assert max(first[2], second[2], first[5], second[5]) < 100
+    assert "process 1 has an incremental save" in error
+    for step in range(5):
+        ckptfs.delete(tmp_path / str(step))
+    assert ckptfs.verify(tmp_path / "5").ok
+    with ckptfs.open(tmp_path / "5", item="state") as last:
+        for name in ("rows", "all", "some 1 0", "some 1 1"):
+            assert_same(last.tree[name][...], np.arange(len(last.tree[name]), dtype="f4"))
