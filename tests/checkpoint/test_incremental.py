@@ -180,7 +180,7 @@ def _cut_short(base):
 
 class _LosingTheBase(StorageWrapper):
     def intercept(self, call, proceed):
-        if call.method == "copy_object":
+        if call.source:
             ckptfs.delete(self.inner / "1")
         return proceed()
 
@@ -194,7 +194,7 @@ class _LosingTheBase(StorageWrapper):
         _LosingTheBase,
         lambda storage: FaultyStorage(
             storage,
-            lambda _, call: call.method == "copy_object",
+            lambda _, call: bool(call.source),
             error=ckptfs.PermissionDeniedError,
         ),
     ],
@@ -237,7 +237,7 @@ def test_a_background_save_waits_for_its_base_and_progress_reaches_the_end():
     )
     gated.gate.set()
     last.result()
-    assert storage.calls["copy_object"] and seen[-1] == (FROZEN.nbytes + 1024,) * 2
+    assert any(call.source for call in storage.log) and seen[-1] == (FROZEN.nbytes + 1024,) * 2
 
 
 @pytest.mark.parametrize("base", ["step", "step/default"])
@@ -245,7 +245,7 @@ def test_the_state_of_a_step_is_a_base_for_a_single_tree(base):
     storage = CountingStorage(MemoryStorage())
     ckptfs.save(storage / "step", ckptfs.Items({"default": state(1)}), base=storage / "none")
     ckptfs.save(storage / "tree", state(2), base=storage / base)
-    assert storage.calls["copy_object"]
+    assert any(call.source for call in storage.log)
 
 
 @pytest.mark.parametrize("options", [{"base": 7}, {"full_every": 0}, {"full_every": None}], ids=str)

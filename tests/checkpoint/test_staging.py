@@ -87,6 +87,7 @@ def test_shards_that_fit_leave_whole_and_nothing_is_compiled(save, copies, caplo
     assert max(array.chunks[0] for array in ckptfs.open(where).tree) < len(values[-1]) / 2
     assert (compiled, len(copies.sizes)) == ([], 4 + 4 * 8)
     assert_same(ckptfs.load(where), tree)
+    jax.clear_caches()
     with compiling(caplog) as compiled:
         ckptfs.save(where / "b", tree[3], memory_budget=MIB)
     assert compiled, "a shard beyond the budget is sliced on its device"

@@ -98,7 +98,9 @@ def plan_files(
 
     `copies` is how many chunks a writer holds in memory of its own.
     """
-    sizes = [_most_stored_bytes(chunk.leaf.type.metadata) for chunk in chunks]
+    kinds = [chunk.leaf.type for chunk in chunks]
+    size_of = {kind: _most_stored_bytes(kind.metadata) for kind in set(kinds)}
+    sizes = list(map(size_of.__getitem__, kinds))
     total, largest = sum(sizes), max(sizes, default=0)
     staging = copies * largest + 2 * _PART_BYTES
     if capabilities.streaming_writes:
@@ -239,7 +241,9 @@ class _File:
         for chunk, values in zip(self.chunks, self._fetch(self.chunks), strict=True):
             metadata = chunk.leaf.type.metadata
             done += values.nbytes
-            payload: Buffer = bytes_of(as_stored(values, metadata))
+            values = as_stored(values, metadata)
+            is_small = metadata.chunk_bytes <= _SMALL_CHUNK  # A copy then costs less than a view.
+            payload: Buffer = values.tobytes() if is_small else bytes_of(values)
             if metadata.compressed:
                 payload = compressor.compress(payload)
             crc = crc32c(payload)

@@ -5,6 +5,7 @@ checked, and no value is read. Two trees with equal outlines are stored in the s
 """
 
 import enum
+import functools
 import itertools
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any, NamedTuple, TypeAlias, cast
@@ -115,14 +116,20 @@ def _paths(node: Fork | None, path: tuple[Hashable, ...]) -> Iterator[Path]:
 def _sort_leaves(leaves: list[PyTree], flat: Flattened) -> None:
     readers: dict[type, Callable[[PyTree], tuple[PyTree, Traits]]] = {}
     traits, arrays, values = flat.outline.traits, flat.arrays, flat.values
-    last: Traits = None
+    last: tuple[Any, ...] = ()
     for leaf in leaves:
         read = readers.get(type(leaf)) or readers.setdefault(type(leaf), _reader_for(leaf))
         held, found = read(leaf)
         (values if found is None else arrays).append(held)
-        # Neighbours are often alike, and fewer objects mean fewer garbage collections.
-        last = last if type(found) is type(last) is tuple and found == last else found
-        traits.append(last)
+        if type(found) is tuple:
+            found = last = last if found == last else _interned(found)
+        traits.append(found)
+
+
+@functools.lru_cache(maxsize=1024)
+def _interned(traits: tuple[Any, ...]) -> tuple[Any, ...]:
+    """Equal traits become one object, so that outlines compare without calling into JAX."""
+    return traits
 
 
 def _reader_for(leaf: PyTree) -> Callable[[PyTree], tuple[PyTree, Traits]]:

@@ -77,6 +77,16 @@ def pieces_of(array: jax.Array, where: Sequence[Any], remembers: bool) -> list[P
     return [DeviceShard(shard, memos.setdefault(device, Memo())) for device, shard in pairs]
 
 
+def is_one_host_buffer(held: object) -> bool:
+    if isinstance(held, list | ArrayRef):
+        return False
+    from ckptfs._runtime import devices
+
+    array: Any = held
+    sharding = array.sharding
+    return sharding.num_devices == 1 and devices.shares_host_memory(sharding, array.dtype)
+
+
 def cut(values: Array, region: Region | None) -> Array:
     if region is None:
         return values

@@ -68,9 +68,10 @@ class _Scanner:
             if of_jax:
                 from ckptfs._runtime.devices import serialize_sharding
 
-                physical, logical, *rest = of_jax
+                physical, of_key, *rest = of_jax
+                key_impl, logical = of_key or (None, physical)
                 metadata = self._metadata(shape, dtype, physical.shard_shape(shape))
-                kind = ArrayType(metadata, True, serialize_sharding(logical), *rest)
+                kind = ArrayType(metadata, True, serialize_sharding(logical), key_impl, *rest)
             else:
                 kind = ArrayType(self._metadata(shape, dtype, shape))
             self._types[traits] = kind

@@ -16,7 +16,7 @@ import numpy as np
 from ckptfs._chunks.writer import Chunk
 from ckptfs._model import grid
 from ckptfs._model.grid import Region
-from ckptfs._model.tree import ArrayLeaf, PyTree
+from ckptfs._model.tree import ArrayLeaf, ArrayType, PyTree
 from ckptfs._reading.ref import ArrayRef
 from ckptfs._writing.outline import unsupported
 
@@ -36,6 +36,7 @@ class Holding(NamedTuple):
     """An array that this process writes from. It has one *piece* for each device, or else one."""
 
     array: int
+    type: ArrayType
     devices: Sequence[Any]
 
 
@@ -84,7 +85,7 @@ def deal(leaves: Sequence[ArrayLeaf], arrays: Sequence[PyTree], role: Role, wher
                 mine += chunks
                 pieces += 1
         if devices:
-            share.holdings.append(Holding(number, devices))
+            share.holdings.append(Holding(number, leaf.type, devices))
         if role.process is not None and not is_whole:
             share.spanning.append(leaf.first_chunk)
         if is_jax and is_whole and role.process and mine:

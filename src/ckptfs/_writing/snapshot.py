@@ -33,21 +33,20 @@ _MANY_SHARDS = 32
 
 
 def snapshot(values: Values) -> Values:
-    held = list(values.held)
+    held = values.viewed()
     private = _duplicate_many_sharded(values, held)
     mutable: dict[int, int] = {}
     on_devices: dict[int, list[PyTree]] = {}  # Both by the number of the holding's first piece.
     piece = 0
-    for number, (_, devices) in enumerate(values.share.holdings):
+    for number, (_, kind, devices) in enumerate(values.share.holdings):
         array = held[number]
         if type(array) is np.ndarray:
-            mutable[piece] = number
+            if not kind.is_jax:
+                mutable[piece] = number
         elif number not in private and not isinstance(array, ArrayRef):
-            pieces = pieces_of(array, devices, values.remembers)
+            held[number] = pieces = pieces_of(array, devices, values.remembers)
             if isinstance(pieces[0], DeviceShard):
-                held[number] = on_devices[piece] = pieces
-            else:
-                held[number] = pieces if len(pieces) > 1 else pieces[0]
+                on_devices[piece] = pieces
         piece += len(devices)
     if mutable or on_devices:
         spots = collections.defaultdict(list)
@@ -66,7 +65,7 @@ def _duplicate_many_sharded(values: Values, held: list[PyTree]) -> set[int]:
     Python needs microseconds for each shard that it touches, and one compiled copy far less.
     """
     alike, room = collections.defaultdict(list), values.memory_budget // 2
-    for number, (_, where) in enumerate(values.share.holdings):
+    for number, (_, _, where) in enumerate(values.share.holdings):
         if len(where) > _MANY_SHARDS and (array := held[number]).is_fully_addressable:
             nbytes = array.nbytes * array.sharding.num_devices // len(where)
             if nbytes <= room and array.sharding.memory_kind == "device":

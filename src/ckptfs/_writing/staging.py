@@ -14,11 +14,11 @@ import numpy as np
 from ckptfs._chunks.writer import CHUNK_BYTES, Chunk
 from ckptfs._model.dtypes import Array
 from ckptfs._model.grid import Region
-from ckptfs._model.tree import PyTree
+from ckptfs._model.tree import ArrayType, PyTree
 from ckptfs._reading.blocks import scratch_bytes
 from ckptfs._reading.read import read_regions
 from ckptfs._reading.ref import ArrayRef
-from ckptfs._writing.pieces import DeviceShard, HostCopy, Memo, Piece, cut, pieces_of
+from ckptfs._writing.pieces import DeviceShard, HostCopy, Memo, Piece, cut, is_one_host_buffer, pieces_of
 from ckptfs._writing.share import Share, Spot
 
 _READ_BUDGET = 3 * CHUNK_BYTES + (1 << 20)
@@ -47,12 +47,26 @@ class Values:
     @functools.cached_property
     def pieces(self) -> list[Piece]:
         pieces: list[Piece] = []
-        for (_, devices), held in zip(self.share.holdings, self.held, strict=True):
-            if isinstance(held, np.ndarray | ArrayRef):
+        for holding, held in zip(self.share.holdings, self.viewed(), strict=True):
+            if type(held) is np.ndarray or isinstance(held, ArrayRef):
                 pieces.append(held)
+            elif type(held) is list:
+                pieces += held
             else:
-                pieces += held if type(held) is list else pieces_of(held, devices, self.remembers)
+                pieces += pieces_of(held, holding.devices, self.remembers)
         return pieces
+
+    def viewed(self) -> list[PyTree]:
+        """`held`, with a numpy view for each `jax.Array` that lies in one piece in host memory."""
+        is_viewable: dict[ArrayType, bool] = {}
+        found = list(self.held)
+        for number, ((_, kind, _), held) in enumerate(zip(self.share.holdings, found, strict=True)):
+            if kind.is_jax and type(held) is not np.ndarray:
+                if kind not in is_viewable:
+                    is_viewable[kind] = is_one_host_buffer(held)
+                if is_viewable[kind]:
+                    found[number] = np.asarray(held)
+        return found
 
     @functools.cached_property
     def _is_at_hand(self) -> bool:
