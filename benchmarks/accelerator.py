@@ -1,7 +1,8 @@
-"""Saving from and loading onto the default device, beside Orbax: `python -m benchmarks.accelerator`.
+"""Saving from a device and loading onto it, beside Orbax.
 
-On the CPU, arrays are made to take an accelerator's path. That shows the compilations and the
-copies, but says nothing of a real device's speed.
+`python -m benchmarks.accelerator` takes the best device that JAX finds. On the CPU, arrays are
+made to take an accelerator's path. That shows the compilations and the copies, but says nothing of
+a real device's speed.
 """
 
 import collections
@@ -71,5 +72,6 @@ def _load(name: str, path: pathlib.Path, tree: Tree) -> dict[str, float]:
 
 
 if __name__ == "__main__":
+    jax.config.update("jax_platforms", None)  # The other benchmarks stay on the CPU.
     with tempfile.TemporaryDirectory(dir=".") as scratch:
         print(json.dumps(accelerator(pathlib.Path(scratch).resolve(), 5), indent=1))

@@ -1,5 +1,6 @@
 """Saving 1 GiB of which a hundredth changes, or all. A jitted step donates and returns the rest."""
 
+import itertools
 import pathlib
 import shutil
 from typing import Any
@@ -36,7 +37,10 @@ def _compare(folder: pathlib.Path, tree: Tree, changing: str, runs: int) -> tupl
         "plain": steps.ours(counted.inner / "plain"),
     }
     if changing:
-        starts |= {"Orbax": steps.orbax(folder / "orbax"), "floor": steps.blocking(folder / "floor", "floor")}
+        starts |= {
+            "Orbax": steps.orbax(folder / "orbax"),
+            "floor": steps.blocking(folder / "floor", "floor"),
+        }
 
     def next_tree(step: int) -> Tree:
         nonlocal tree
@@ -48,5 +52,5 @@ def _compare(folder: pathlib.Path, tree: Tree, changing: str, runs: int) -> tupl
     results = steps.in_turns(starts, next_tree, range(runs + 2), unmeasured=2)
     workloads.check_same(ckptfs.load(folder / "incremental" / str(runs + 1)), tree)
     totals = [*written, counted.bytes_written]
-    most = max(after - before for before, after in zip(totals[2:], totals[3:], strict=False))
+    most = max(after - before for before, after in itertools.pairwise(totals[2:]))
     return results | {"share_written": most / workloads.nbytes(tree)}, tree

@@ -1,4 +1,4 @@
-"""Saving step after step through a manager, where a tree's structure stays and its values change."""
+"""Saving step after step through a manager: a tree's structure stays, and its values change."""
 
 import collections
 import os
@@ -104,6 +104,8 @@ def _many_shards(folder: pathlib.Path) -> dict[str, Any]:
 
     start = ours(folder / "shards")
     samples = [timed(start, step, jax.block_until_ready(tree(step))) for step in range(4)]
-    workloads.check_same(ckptfs.load(folder / "shards/3", {"w7": values}, partial=True), {"w7": values + 10})
+    workloads.check_same(
+        ckptfs.load(folder / "shards/3", {"w7": values}, partial=True), {"w7": values + 10}
+    )
     shutil.rmtree(folder / "shards")
     return {"first": summarize(samples[:1]), "later": summarize(samples[1:])}

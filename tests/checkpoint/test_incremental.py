@@ -274,12 +274,14 @@ def test_processes_clone_their_own_files(tmp_path):
             if step == 3:  # From here on, as on an accelerator.
                 devices.shares_host_memory = lambda sharding, dtype: False
             storage.reset()
-            tree = {"rows": spread(values, "x"), "all": spread(values), "step": spread(values[:4] + step)}
+            tree = {"rows": spread(values, "x"), "all": spread(values)}
+            tree["step"] = spread(values[:4] + step)
             tree |= {f"some {step // 3} {n}": spread(values[: 1 << 15]) for n in range(2)}
             items = ckptfs.Items({"state": tree, "own": ckptfs.PerProcess({"w": values + me})})
             where, base = storage / str(step), storage / str(step - 1)
             ckptfs.save_async(where, items, base=base, memory_budget=1 << 19).result()
-            written.append(sum(c.nbytes for c in storage.log if c.method == "write" and c.key.endswith(".data")))
+            writes = [call for call in storage.log if call.method == "write"]
+            written.append(sum(call.nbytes for call in writes if call.key.endswith(".data")))
         try:
             ckptfs.save(storage / "odd", values, base=storage / "5" if me else None)
         except ckptfs.TreeMismatchError as error:

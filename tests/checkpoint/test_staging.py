@@ -30,7 +30,7 @@ def copies(accelerator, monkeypatch):
     """Notes the size of each copy from a device, and how many bytes of copies were alive then."""
 
     class Watched(devices.Transfer):
-        sizes, alive, ahead = [], [], []  # noqa: RUF012
+        sizes, alive, ahead = [], [], []
         living, waiting = weakref.WeakSet(), weakref.WeakSet()
 
         def __init__(self, shard, start, size):

@@ -33,9 +33,11 @@ class Shape(NamedTuple):
     layout: str
     compression: str | None
     is_step: bool
+    is_cloned: bool = False
 
 
 SHAPES = [Shape(*s) for s in itertools.product(("ocdbt", "zarr"), (None, "zstd"), (False, True))]
+SHAPES.append(Shape("ocdbt", None, False, is_cloned=True))
 KINDS = ["flip", "truncate", "extend", "delete", "swap"]
 
 
@@ -67,7 +69,11 @@ def pristine(shape):
         with ckptfs.CheckpointManager(storage / "run", on_preemption=None, **options) as run:
             run.save(1, items.pop("default"), items=items, metrics={"loss": 0.5}, metadata=[1])
     else:
+        if shape.is_cloned:
+            options["base"] = storage / "base"
+            ckptfs.save(storage / "base", items[None], **options)
         ckptfs.save(storage / "run/1", items[None], metadata=[1], **options)
+        ckptfs.delete(storage / "base")
     return {key.removeprefix("run/1/"): data for key, data in sorted(storage.objects.items())}
 
 

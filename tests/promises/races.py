@@ -32,6 +32,8 @@ class Race:
     """Whether the checkpoint's folder also holds a user's files and another checkpoint."""
     late: bool = False
     """Whether commits may land late. Only a swap is proof against that."""
+    base: str | None = None
+    """Where the first writer finds its own values, to clone them."""
 
 
 # A hasty cleaner takes every save for abandoned, as if the writers had stalled for hours.
@@ -46,6 +48,7 @@ CROWDS = {
     "locker": Race(("deleter", "locker", "reader", "cleaner"), old=1),
     "outsiders": Race((*WRITERS, "hasty cleaner", "copier"), old=1, faults=True, outsiders=True),
     "late commits": Race((*WRITERS, "reader"), old=1, late=True),
+    "clones": Race((*WRITERS, "reader", "hasty cleaner", "base's deleter"), faults=True, base="b"),
     "zarr saves": Race((*WRITERS, "reader"), layout="zarr"),
 }
 PAIRS = {
@@ -58,6 +61,7 @@ PAIRS = {
     "overwrite, hasty cleaner": Race(("writer 3", "hasty cleaner"), old=1),
     "overwrite, deleter": Race(("writer 3", "deleter"), old=1),
     "overwrite, locker": Race(("writer 3", "locker"), old=1),
+    "clone, base's deleter": Race(("writer 3", "base's deleter"), base="b"),
     "deleter, locker": Race(("deleter", "locker"), old=1),
 }
 RACES = CROWDS | PAIRS
@@ -123,6 +127,9 @@ class _Run:
         self.outsiders = dict(_outsiders()) if race.outsiders else {}
         objects, self.swaps = _first_files(race.old) | self.outsiders, protocol == "swap"
         self.storage = Swapping(objects) if self.swaps else Serial(protocol, objects)
+        if race.base:
+            with repeatable("base"):
+                save(self.storage / race.base, 3, base=self.storage / "nothing")
         self.scheduler = Scheduler(self.storage, schedule, self.watch)
         self.was_committed = race.old is not None
         self.needed = {}
@@ -135,8 +142,12 @@ class _Run:
 
     def play(self):
         options = {"overwrite": self.race.old is not None, "layout": self.race.layout}
+        base = self.race.base
         actors = {
-            "writer 3": lambda storage: save(storage / PLACE, 3, **options),
+            "writer 3": lambda storage: save(
+                storage / PLACE, 3, base=base and storage / base, **options
+            ),
+            "base's deleter": lambda storage: ckptfs.delete(storage / base),
             "writer 4": lambda storage: save(storage / PLACE, 4, **options),
             "reader": lambda storage: [self.read(storage) for _ in range(2)],
             "cleaner": lambda storage: ckptfs.cleanup(storage / "run", older_than=HOUR),

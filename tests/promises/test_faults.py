@@ -131,6 +131,18 @@ def test_a_save_in_the_zarr_layout(kind):
     check_save(kind, make(kind), None, lambda s: save(s / "run/1", 3, layout="zarr"), resave)
 
 
+@pytest.mark.parametrize("kind", ["rename", "marker"], indirect=True)
+def test_an_incremental_save(kind):
+    def operation(storage):
+        save(storage / "run/1", 3, base=storage / "base")
+
+    start = make(kind)
+    save(start / "base", 3, base=start / "nothing")
+    operation(counted := CountingStorage(make(kind, start.objects)))
+    assert any(call.source for call in counted.log)
+    check_save(kind, start, None, operation)
+
+
 def test_an_overwrite(kind):
     start = make(kind)
     save(start / "run/1", 1)

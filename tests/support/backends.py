@@ -63,6 +63,10 @@ class Serial(FiveMethods):
                 raise ckptfs.AlreadyExistsError(key)
             self.objects[key] = data
 
+    def copy_object(self, source, destination):
+        with self._lock:
+            self.objects[destination] = self._get(source)
+
     def rename_tree(self, source, destination):
         with self._lock:
             if not (moving := self.list_objects(source)):

@@ -41,7 +41,14 @@ def with_traits(value: jax.Array) -> tuple[jax.Array, tuple[Any, ...]]:
     """The unwrapped array, and all that decides how it is stored."""
     array, key_impl = unwrap(value)
     of_key = key_impl and (key_impl, value.sharding)
-    return array, (array.shape, array.dtype, array.sharding, of_key, array.committed, array.weak_type)
+    return array, (
+        array.shape,
+        array.dtype,
+        array.sharding,
+        of_key,
+        array.committed,
+        array.weak_type,
+    )
 
 
 def _key_parts(key: jax.Array) -> tuple[jax.Array, str]:

@@ -149,6 +149,7 @@ def _open(base: Folder, trees: Sequence[str]) -> tuple[dict[str, body.Table], Li
     try:
         found = find(base.with_retries(_PATIENCE_SECONDS), allow_unmarked=True)
         if not isinstance(source := found.source, NativeSource):
+            _log.info("writing everything, since ckptfs did not write the base %s", base)
             return {}, None
         items = {name: name or None for name in trees}
         # A step's state may be the base of a single tree, or the reverse.

@@ -6,6 +6,7 @@ their next exchange, so all leave with the same outcome.
 """
 
 import contextlib
+import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
@@ -23,6 +24,8 @@ from ckptfs._writing.agreement import agree_on_plan, confirm_shared
 from ckptfs._writing.contribution import Contribution
 from ckptfs._writing.increment import Base, agree_on_base
 from ckptfs._writing.plan import SavePlan
+
+_log = logging.getLogger("ckptfs")
 
 
 @dataclass(frozen=True)
@@ -68,6 +71,8 @@ class SaveJob:
         plan, increment = self.plan, self.plan.options.increment
         if increment is None:
             return None
+        if plan.options.layout is Layout.ZARR:
+            _log.info("writing everything, since the layout 'zarr' has no files to clone")
         return agree_on_base(increment, [*plan.trees, *plan.own_trees], self.group)
 
     def _follow(self) -> None:

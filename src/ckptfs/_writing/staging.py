@@ -18,7 +18,15 @@ from ckptfs._model.tree import ArrayType, PyTree
 from ckptfs._reading.blocks import scratch_bytes
 from ckptfs._reading.read import read_regions
 from ckptfs._reading.ref import ArrayRef
-from ckptfs._writing.pieces import DeviceShard, HostCopy, Memo, Piece, cut, is_one_host_buffer, pieces_of
+from ckptfs._writing.pieces import (
+    DeviceShard,
+    HostCopy,
+    Memo,
+    Piece,
+    cut,
+    is_one_host_buffer,
+    pieces_of,
+)
 from ckptfs._writing.share import Share, Spot
 
 _READ_BUDGET = 3 * CHUNK_BYTES + (1 << 20)
