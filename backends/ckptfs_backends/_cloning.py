@@ -4,9 +4,11 @@ Two hard links are one file. They still behave as two objects, because the local
 file once it has a name: writes and swaps rename a new file over the old one.
 """
 
+import contextlib
 import errno
 import os
 import sys
+from collections.abc import Iterator
 
 from ckptfs import NotFoundError, UnsupportedError
 from ckptfs_backends import _directories
@@ -15,7 +17,7 @@ _FICLONE = 0x40049409
 # Another filesystem, too many links, someone else's file, or a filesystem that has no links.
 _CANNOT_LINK = (
     errno.EXDEV, errno.EMLINK, errno.EPERM, errno.EACCES, errno.EINVAL, errno.ENOSYS,
-    errno.ENOTSUP, errno.EOPNOTSUPP,
+    errno.ENOTSUP, errno.EOPNOTSUPP, errno.EROFS,
 )  # fmt: skip
 _FAILED = (errno.EIO, errno.ENOSPC, errno.EDQUOT)
 
@@ -42,23 +44,26 @@ def link(source: str, destination: str) -> None:
     """Adds a name, in a directory that is made if need be. Raises `FileExistsError` if taken."""
 
     def add_name() -> None:
-        try:
+        with declining(source):
             # Linux would link a symlink itself, which may lead nowhere from its new place.
             os.link(os.path.realpath(source), destination)
-        except OSError as error:
-            if error.errno in _CANNOT_LINK:
-                raise UnsupportedError(f"cannot link to {source}: {error.strerror}") from error
-            if isinstance(error, _directories.ABSENT) and not os.path.isfile(source):
-                raise NotFoundError(f"{source} does not exist") from error
-            raise
 
     _directories.create(destination, add_name)
 
 
-def touch(path: str) -> None:
+def touch(source: str) -> None:
+    with declining(source):
+        os.utime(source)
+
+
+@contextlib.contextmanager
+def declining(source: str) -> Iterator[None]:
+    """Tells a source that cannot be linked, and one that is gone, from other failures."""
     try:
-        os.utime(path)
-    except _directories.ABSENT as error:
-        raise NotFoundError(f"{path} does not exist") from error
-    except PermissionError as error:
-        raise UnsupportedError(f"cannot link to {path}: {error.strerror}") from error
+        yield
+    except OSError as error:
+        if error.errno in _CANNOT_LINK:
+            raise UnsupportedError(f"cannot link to {source}: {error.strerror}") from error
+        if isinstance(error, _directories.ABSENT) and not os.path.isfile(source):
+            raise NotFoundError(f"{source} does not exist") from error
+        raise

@@ -30,12 +30,14 @@ def create(path: str, make: Callable[[], T]) -> T:
     """Calls `make`, which creates `path`, once the directory is there."""
     # Another thread or process may prune the directory between its making and its use.
     for _ in range(_TRIES):
-        with contextlib.suppress(FileNotFoundError):
-            try:
-                make_parents(path)
-                return make()
-            except NotADirectoryError:
-                raise InvalidKeyError(f"{os.path.dirname(path)} is not a directory") from None
+        try:
+            make_parents(path)
+            return make()
+        except NotADirectoryError:
+            raise InvalidKeyError(f"{os.path.dirname(path)} is not a directory") from None
+        except FileNotFoundError as error:
+            if isinstance(error, StorageError):  # It is not about the directory.
+                raise
     raise StorageError(f"cannot create {os.path.dirname(path)}; is it behind a broken link?")
 
 

@@ -17,6 +17,7 @@ _LONGEST_NAME = 255 - len(_FOLDER_SUFFIX)
 # FUSE filesystems that rename a folder in one step. Any other may be a bucket.
 _POSIX_FUSE = {"ceph", "ceph-fuse", "fuse-overlayfs", "glusterfs", "juicefs", "sshfs"}
 _NETWORKED = {"9p", "beegfs", "ceph", "cifs", "gpfs", "lustre", "nfs", "nfs4", "smb3", "virtiofs"}
+_PLAIN_DISKS = {"ext3", "ext4", "f2fs", "overlay", "xfs"}
 _LOCAL_LOCKS = {"local_lock=all", "local_lock=posix", "localflock", "nobrl", "nolock"}
 
 
@@ -38,6 +39,11 @@ class Mount:
     def shares_locks(self) -> bool:
         """Whether a lock also holds against other machines."""
         return self.is_posix and self.kind != "fuse.sshfs" and not self.options & _LOCAL_LOCKS
+
+    @property
+    def suits_direct_io(self) -> bool:
+        """Over a network each direct write waits for the server, and in memory it saves nothing."""
+        return self.kind in _PLAIN_DISKS
 
     @property
     def is_mountpoint_for_s3(self) -> bool:

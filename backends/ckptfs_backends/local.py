@@ -18,46 +18,32 @@ from ckptfs import (
     AlreadyExistsError,
     Buffer,
     Capabilities,
-    CkptfsError,
     Entry,
     InvalidKeyError,
     Location,
     NotFoundError,
     OutOfRangeError,
     Parts,
-    PermissionDeniedError,
     Storage,
-    StorageError,
-    TransientError,
     UnsupportedError,
     Url,
 )
-from ckptfs_backends import _cloning, _directories, _file_lock, _mounts, _posix
+from ckptfs.kit import Option
+from ckptfs_backends import _cloning, _directories, _file_lock, _mounts, _posix, _writing
 from ckptfs_backends._directories import ABSENT, STAGING
+from ckptfs_backends._os_errors import translated
 
 _LOCK = STAGING + "lock"
-_WRITEBACK_BYTES = 8 << 20
 # Windows reads these as paths, streams or devices, or drops them from a name.
 _MISREAD = re.compile(r'[\\:*?"<>|]|[. ](/|$)|(^|/)(con|prn|aux|nul|com\d|lpt\d)($|[./])', re.I)
-_ERRORS: dict[int | None, type[StorageError]] = {
-    errno.EACCES: PermissionDeniedError,
-    errno.EPERM: PermissionDeniedError,
-    errno.EROFS: PermissionDeniedError,
-    errno.ENAMETOOLONG: InvalidKeyError,
-    errno.ELOOP: NotFoundError,
-    errno.ENOSYS: UnsupportedError,
-    errno.EAGAIN: TransientError,
-    errno.ESTALE: TransientError,
-    errno.ETIMEDOUT: TransientError,
-}
 
 
 class LocalStorage(Storage):
     """The files below `root`.
 
     A write goes to a hidden file, which is synced and then renamed into place; only a swap locks.
-    A copy is a reflink or a hard link.
-    Symlinks are read through, but a listing or a deletion never enters a linked directory.
+    Symlinks are read through, but a listing or a deletion never enters a linked directory. A copy
+    is a reflink or a hard link. `direct_io` is the URL's option.
     """
 
     capabilities = Capabilities(
@@ -68,9 +54,12 @@ class LocalStorage(Storage):
         streaming_writes=True,
         concurrency=16,
     )
-    url_options: ClassVar[Mapping[str, str]] = {}
+    url_options: ClassVar[Mapping[str, str | Option]] = {
+        "direct_io": Option("whether large writes skip the page cache; by default on disks", bool)
+    }
 
-    def __init__(self, root: str | os.PathLike[str]) -> None:
+    def __init__(self, root: str | os.PathLike[str], *, direct_io: bool | None = None) -> None:
+        self._direct_io = direct_io
         self._root = os.path.abspath(os.path.expanduser(root))
         self._set_home(self._root)
 
@@ -80,6 +69,8 @@ class LocalStorage(Storage):
         path = pathlib.PurePath(os.sep, url.path)
         storage = cls(path.anchor)
         storage._set_home(str(path))
+        if (direct_io := url.options.get("direct_io")) is not None:
+            storage._direct_io = direct_io  # A subclass may take only the root.
         return storage / "/".join(path.parts[1:])
 
     def _set_home(self, path: str) -> None:
@@ -118,7 +109,7 @@ class LocalStorage(Storage):
         path = self.local_path(key)
         if if_absent and not self.capabilities.exclusive_create:
             raise UnsupportedError(f"{path}: this mount cannot create exclusively")
-        with self._staged(key, self._writer(parts, path)) as staging, _translated(path):
+        with self._staged(key, self._writer(parts, path)) as staging, translated(path):
             _publish(staging, path, if_absent)
             _posix.sync_directory(os.path.dirname(path))
 
@@ -129,9 +120,10 @@ class LocalStorage(Storage):
             raise UnsupportedError(f"{new}: this filesystem cannot link files")
         with self._reading(source, 0, None) as (original, _):
             if not (self._may_reflink and self._reflink(original, destination)):
-                _posix.sync(original)  # Another program may have written it.
+                with _cloning.declining(old):
+                    _posix.sync(original)  # Another program may have written it.
                 self._link(old, destination)
-        with _translated(new):
+        with translated(new):
             _posix.sync_directory(os.path.dirname(new))
 
     def compare_and_swap(self, key: str, expected: bytes, data: bytes) -> bool:
@@ -141,7 +133,7 @@ class LocalStorage(Storage):
         if not self._holds(key, expected):
             return False
         directory, swapped = os.path.dirname(path), False
-        with self._staged(key, self._writer(Parts([data]), path)) as staging, _translated(path):
+        with self._staged(key, self._writer(Parts([data]), path)) as staging, translated(path):
             with contextlib.suppress(*ABSENT), _file_lock.held(os.path.join(directory, _LOCK)):
                 if self._holds(key, expected):
                     _posix.replace_existing(staging, path)
@@ -153,18 +145,18 @@ class LocalStorage(Storage):
 
     def is_link(self, key: str) -> bool:
         path = self.local_path(key)
-        with _translated(path):
+        with translated(path):
             return bool(key) and _directories.is_link(path)
 
     def size(self, key: str) -> int:
         path = self.local_path(key)
-        with _translated(path, absent=NotFoundError):
+        with translated(path, absent=NotFoundError):
             return _file_size(os.stat(path), path)
 
     def list_objects(self, prefix: str = "") -> Iterable[Entry]:
         path = self.local_path(prefix)
         start = f"{prefix}/" if prefix else ""
-        with _translated(path):
+        with translated(path):
             return [
                 Entry(start + name, status.st_size, status.st_mtime)
                 for name, status in _directories.files_below(path)
@@ -173,7 +165,7 @@ class LocalStorage(Storage):
 
     def children(self, prefix: str = "") -> Iterable[str]:
         path = self.local_path(prefix)
-        with _translated(path):
+        with translated(path):
             return [
                 child.name if _directories.is_file(child) else child.name + "/"
                 for child in _directories.scan(path)
@@ -183,14 +175,14 @@ class LocalStorage(Storage):
 
     def delete(self, key: str) -> None:
         path = self.local_path(key)
-        with _translated(path), contextlib.suppress(*ABSENT):
+        with translated(path), contextlib.suppress(*ABSENT):
             if _directories.is_link(path) or not os.path.isdir(path):
                 os.unlink(path)
                 self._prune(os.path.dirname(path))
 
     def delete_tree(self, prefix: str) -> None:
         path = self.local_path(prefix)
-        with _translated(path):
+        with translated(path):
             if prefix and (_directories.is_link(path) or os.path.isdir(path)):
                 _directories.remove_tree(path)
                 self._prune(os.path.dirname(path))
@@ -203,7 +195,7 @@ class LocalStorage(Storage):
         old, new = self.local_path(source), self.local_path(destination)
         if not self.capabilities.atomic_rename:
             raise UnsupportedError(f"{old}: this mount cannot rename a directory atomically")
-        with _translated(old, absent=NotFoundError):
+        with translated(old, absent=NotFoundError):
             if not _directories.may_hold_objects(old):
                 raise NotFoundError(f"{old} does not exist")
             _directories.make_parents(new)
@@ -220,7 +212,7 @@ class LocalStorage(Storage):
 
     def sweep(self, prefix: str, older_than: float) -> None:
         path = self.local_path(prefix)
-        with _translated(path):
+        with translated(path):
             for name, status in list(_directories.files_below(path)):
                 if _is_staging(name) and time.time() - status.st_mtime >= older_than:
                     file = os.path.normpath(os.path.join(path, name))
@@ -237,13 +229,14 @@ class LocalStorage(Storage):
         return is_read and data == expected
 
     def _writer(self, parts: Parts, path: str) -> Callable[[int], None]:
-        return functools.partial(_write, parts=parts, path=path)
+        direct = self._mount.suits_direct_io if self._direct_io is None else self._direct_io
+        return functools.partial(_writing.write, parts=parts, path=path, direct=direct)
 
     def _reflink(self, original: int, key: str) -> bool:
         path = self.local_path(key)
         try:
             fill = functools.partial(_cloning.reflink, original)
-            with _translated(path), self._staged(key, fill) as staging:
+            with translated(path), self._staged(key, fill) as staging:
                 _publish(staging, path, if_absent=False)
         except _cloning.NoReflinkError:
             self._may_reflink = False
@@ -252,7 +245,7 @@ class LocalStorage(Storage):
 
     def _link(self, source: str, key: str) -> None:
         path = self.local_path(key)
-        with self._staging_name(key) as staging, _translated(path):
+        with self._staging_name(key) as staging, translated(path):
             try:
                 _cloning.link(source, path)
             except FileExistsError:
@@ -268,12 +261,12 @@ class LocalStorage(Storage):
         """Gives a hidden file that `fill` has written, synced."""
         path = self.local_path(key)
         with self._staging_name(key) as staging:
-            with _translated(path):
+            with translated(path):
                 descriptor = _directories.create_file(staging)
             try:
                 _write_synced(descriptor, fill, path)
             finally:
-                with _translated(path):
+                with translated(path):
                     os.close(descriptor)
             yield staging
 
@@ -302,7 +295,7 @@ class LocalStorage(Storage):
     @contextlib.contextmanager
     def _reading(self, key: str, offset: int, length: int | None) -> Iterator[tuple[int, int]]:
         path = self.local_path(key)
-        with _translated(path, absent=NotFoundError):
+        with translated(path, absent=NotFoundError):
             descriptor = _posix.open_to_read(path)
             try:
                 size = _file_size(os.fstat(descriptor), path)
@@ -323,21 +316,6 @@ class LocalStorage(Storage):
                 os.rmdir(directory)
                 directory = os.path.dirname(directory)
         _posix.sync_directory(directory)
-
-
-@contextlib.contextmanager
-def _translated(path: str, absent: type[StorageError] = StorageError) -> Iterator[None]:
-    try:
-        yield
-    except CkptfsError:
-        raise
-    except OSError as error:
-        cls = absent if isinstance(error, ABSENT) else _ERRORS.get(error.errno, StorageError)
-        if _posix.is_in_use(error):
-            cls = TransientError
-        raise cls(error.errno, error.strerror or str(error), path) from error
-    except ValueError as error:
-        raise InvalidKeyError(f"{path!r} is not a valid file name: {error}") from error
 
 
 def _is_staging(name: str) -> bool:
@@ -361,22 +339,8 @@ def _file_size(status: os.stat_result, path: str) -> int:
 
 def _write_synced(descriptor: int, fill: Callable[[int], None], path: str) -> None:
     fill(descriptor)
-    with _translated(path):
+    with translated(path):
         _posix.sync(descriptor)
-
-
-def _write(descriptor: int, parts: Parts, path: str) -> None:
-    written = flushed = 0
-    for part in parts:
-        rest = memoryview(part)
-        with _translated(path):
-            while rest.nbytes:
-                count = os.write(descriptor, rest)
-                written += count
-                rest = rest.cast("B")[count:]
-        if written - flushed >= _WRITEBACK_BYTES:
-            _posix.start_writeback(descriptor, flushed, written - flushed)
-            flushed = written
 
 
 def _publish(staging: str, path: str, if_absent: bool) -> None:

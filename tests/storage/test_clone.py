@@ -54,6 +54,18 @@ def test_layered_urls(url, tmp_path, monkeypatch):
     assert not clones(folder(tmp_path / "3"), folder(first))
 
 
+def test_encrypted_objects_are_copied_only_under_their_own_key(tmp_path):
+    first, second, third = (f"encrypt+{(tmp_path / name).as_uri()}" for name in "123")
+    assert clones(folder(second, encrypt_key="1" * 64), folder(first, encrypt_key="1" * 64))
+    assert not clones(folder(third, encrypt_key="2" * 64), folder(first, encrypt_key="1" * 64))
+    (key_file := tmp_path / "key").write_text("1" * 64)
+    base = folder(first, encrypt_key_file=key_file)
+    key_file.write_text("2" * 64)
+    with pytest.raises(ckptfs.UnsupportedError, match="another key"):
+        folder(third, encrypt_key_file=key_file).clone("new", base, "d/old")
+    assert not (tmp_path / "3").exists()
+
+
 class Writing:
     def write(self, key, parts, *, if_absent=False):
         super().write(key, parts, if_absent=if_absent)

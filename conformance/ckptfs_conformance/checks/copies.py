@@ -56,7 +56,7 @@ def _require_support(box: Sandbox) -> None:
 )
 def contents(box: Sandbox) -> None:
     _require_support(box)
-    objects = {}
+    objects: dict[str, bytes] = {}
     for number, data in enumerate([b"", _DATA, box.noise(MULTIPART)]):
         source, copy = f"a/{number}/source", f"a/new/folder/{number}"
         box.write(source, data)

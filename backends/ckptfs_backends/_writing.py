@@ -1,0 +1,124 @@
+"""Filling a new file with an object's parts, for as little CPU time as the filesystem allows.
+
+Most of the CPU time of an ordinary write goes to the page cache, which must find, fill and flush a
+page for every few kilobytes. `O_DIRECT` spares that, but takes only whole blocks from aligned
+memory, and parts have any length and address. So a large file's bytes are gathered in one aligned
+buffer, which is written each time it is full. What is left at the end goes the ordinary way, as
+does everything from the moment a filesystem refuses. Either way the caller must sync the file.
+"""
+
+import errno
+import functools
+import os
+import sys
+
+from ckptfs import Buffer, Parts
+from ckptfs_backends import _posix
+from ckptfs_backends._os_errors import translated
+
+_WRITEBACK_BYTES = 8 << 20
+_SMALLEST_DIRECT_FILE = 8 << 20
+_BLOCK_BYTES = 2 << 20  # One huge page, which the kernel pins and hands to the disk in one piece.
+_REFUSALS = (errno.EINVAL, errno.ENOTSUP, errno.EOPNOTSUPP, errno.EFAULT)
+
+
+def write(descriptor: int, parts: Parts, path: str, *, direct: bool) -> None:
+    file = _File(descriptor, parts.nbytes, direct=direct)
+    for part in parts:  # What this raises is not the disk's error.
+        with translated(path):
+            file.write(part)
+        del part  # Before the next one is made.
+    with translated(path):
+        file.finish()
+
+
+class _File:
+    def __init__(self, descriptor: int, nbytes: int | None, *, direct: bool) -> None:
+        self._descriptor = descriptor
+        self._written = self._flushed = 0
+        self._block: _Block | None = None
+        self._is_direct = False
+        self._direct_from: int | None = None
+        if direct and (nbytes is None or nbytes >= _SMALLEST_DIRECT_FILE):
+            self._direct_from = _SMALLEST_DIRECT_FILE if nbytes is None else 0
+
+    def write(self, part: Buffer) -> None:
+        if not memoryview(part).nbytes:
+            return
+        rest = memoryview(part).cast("B")
+        if self._direct_from is not None and self._written + len(rest) > self._direct_from:
+            before, self._direct_from = self._direct_from - self._written, None
+            self._send(rest[:before])
+            rest = rest[before:]
+            if self._set_direct(True):
+                self._block = _Block()
+        while rest and self._block is not None:
+            rest = rest[self._block.fill(rest) :]
+            if self._block.is_full:
+                self._send(self._block.take())
+                if not self._is_direct:
+                    self._block = None
+        self._send(rest)
+
+    def finish(self) -> None:
+        if self._block is not None:
+            self._set_direct(False)
+            self._send(self._block.take())
+
+    def _send(self, data: memoryview) -> None:
+        while data:
+            try:
+                count = os.write(self._descriptor, data)
+            except OSError as error:
+                # Also what follows a short write, as on a full disk, which then names the cause.
+                if not (self._is_direct and error.errno in _REFUSALS):
+                    raise
+                self._set_direct(False)
+                continue
+            self._written += count
+            data = data[count:]
+        if not self._is_direct and (waiting := self._written - self._flushed) >= _WRITEBACK_BYTES:
+            _posix.start_writeback(self._descriptor, self._flushed, waiting)
+            self._flushed = self._written
+
+    def _set_direct(self, is_direct: bool) -> bool:
+        """Tells whether writes are direct from here on."""
+        if sys.platform == "linux" and hasattr(os, "O_DIRECT"):
+            import fcntl
+
+            flags = fcntl.fcntl(self._descriptor, fcntl.F_GETFL) & ~os.O_DIRECT
+            try:
+                fcntl.fcntl(self._descriptor, fcntl.F_SETFL, flags | os.O_DIRECT * is_direct)
+                self._is_direct = is_direct
+            except OSError:
+                if not is_direct:
+                    raise
+        return self._is_direct
+
+
+class _Block:
+    """Of numpy's memory, since numpy asks for huge pages, and copies without holding the GIL."""
+
+    def __init__(self) -> None:
+        import numpy as np
+
+        self._bytes_of = functools.partial(np.frombuffer, dtype=np.uint8)
+        memory = np.empty(2 * _BLOCK_BYTES, np.uint8)
+        start = -memory.ctypes.data % _BLOCK_BYTES
+        self._array = memory[start : start + _BLOCK_BYTES]
+        self._filled = 0
+
+    @property
+    def is_full(self) -> bool:
+        return self._filled == _BLOCK_BYTES
+
+    def fill(self, data: memoryview) -> int:
+        """Returns how many bytes of `data` had room."""
+        count = min(len(data), _BLOCK_BYTES - self._filled)
+        self._array[self._filled : self._filled + count] = self._bytes_of(data[:count])
+        self._filled += count
+        return count
+
+    def take(self) -> memoryview:
+        filled, self._filled = self._filled, 0
+        return self._array[:filled].data
