@@ -11,6 +11,8 @@ REPOSITORY = pathlib.Path(__file__).parents[2]
 
 _JOIN = """
 import os, sys, jax
+index = {index}
+{setup}
 jax.distributed.initialize(
     "127.0.0.1:{port}", {count}, {index}, coordinator_bind_address="127.0.0.1:{port}",
     cluster_detection_method="deactivate",
@@ -43,13 +45,17 @@ def run_python(script, *arguments, code=0, **environment):
     return finish(start_python(script, *arguments, **environment), code)
 
 
-def run_together(count, script, *arguments, devices=2, codes=None):
-    """Runs a script as `count` JAX processes, in which `me` is the process's index."""
+def run_together(count, script, *arguments, devices=2, codes=None, setup=""):
+    """Runs a script as `count` JAX processes, in which `me` is the process's index.
+
+    `setup` runs before JAX starts its backend, and knows that number as `index`.
+    """
     with socket.create_server(("127.0.0.1", 0)) as listener:
         port = listener.getsockname()[1]
     processes = [
         start_python(
-            _JOIN.format(port=port, count=count, index=index) + textwrap.dedent(script),
+            _JOIN.format(port=port, count=count, index=index, setup=setup)
+            + textwrap.dedent(script),
             *arguments,
             JAX_NUM_CPU_DEVICES=str(devices),
         )

@@ -8,6 +8,7 @@ from ckptfs._formats.detect import find
 from ckptfs._model.tree import PyTree
 from ckptfs._progress import Progress
 from ckptfs._reading.load import LoadOptions, load_selection
+from ckptfs._runtime.team import teaming_up
 from ckptfs._storage import events
 from ckptfs._storage.folder import Folder
 from ckptfs._storage.location import Where, located
@@ -27,6 +28,7 @@ def load(
     memory_budget: int = DEFAULT_MEMORY_BUDGET,
     progress: Progress = None,
     process: int | Literal["all"] | None = None,
+    together: bool = False,
 ) -> PyTree:
     """Loads a checkpoint that ckptfs or Orbax wrote, checking every checksum.
 
@@ -45,17 +47,21 @@ def load(
       memory_budget: The most bytes to use beyond the arrays themselves.
       progress: True for a bar on a terminal, or a function of (bytes done, total).
       process: For an item with a value for each process: another's index, or "all" for a list.
+      together: Every process of the job makes this call, and they read each chunk once between
+        them. If one fails, all raise.
     """
-    options = LoadOptions(
-        subtree=subtree,
-        item=item,
-        process=process,
-        partial=partial,
-        keep_missing=keep_missing,
-        cast=cast,
-        as_numpy=as_numpy,
-        memory_budget=memory_budget,
-        progress=progress,
-    )
-    with located(where) as location, events.measured("loaded", location) as tally:
-        return load_selection(find(Folder(location), allow_unmarked), target, options, tally)
+    with teaming_up("ckptfs.load", together) as team:
+        options = LoadOptions(
+            subtree=subtree,
+            item=item,
+            process=process,
+            partial=partial,
+            keep_missing=keep_missing,
+            cast=cast,
+            as_numpy=as_numpy,
+            memory_budget=memory_budget,
+            progress=progress,
+        )
+        with located(where) as location, events.measured("loaded", location) as tally:
+            found = find(Folder(location), allow_unmarked)
+            return load_selection(found, target, options, tally, team=team)

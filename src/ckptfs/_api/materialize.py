@@ -14,6 +14,7 @@ from ckptfs._reading.match import match_in_memory
 from ckptfs._reading.operands import as_ref, is_array
 from ckptfs._reading.ref import Lazy, ref_of
 from ckptfs._runtime.pytrees import VALUE_TYPES, is_jax_ref, take_apart
+from ckptfs._runtime.team import Team, teaming_up
 from ckptfs.errors import UnsupportedLeafError
 
 
@@ -27,6 +28,7 @@ def materialize(
     as_numpy: bool = False,
     memory_budget: int = DEFAULT_MEMORY_BUDGET,
     progress: Progress = None,
+    together: bool = False,
 ) -> PyTree:
     """Reads every `StoredArray` in a pytree, from any checkpoints, in one planned pass.
 
@@ -37,22 +39,23 @@ def materialize(
     its nodes and its other leaves. With one, it is matched as a checkpoint is by `load`, whose
     keywords these are, and its arrays in memory go to the target's shardings too.
     """
-    options = LoadOptions(
-        partial=partial,
-        keep_missing=keep_missing,
-        cast=cast,
-        as_numpy=as_numpy,
-        memory_budget=memory_budget,
-        progress=progress,
-    )
-    return _materialize(tree, target, options)
+    with teaming_up("ckptfs.materialize", together) as team:
+        options = LoadOptions(
+            partial=partial,
+            keep_missing=keep_missing,
+            cast=cast,
+            as_numpy=as_numpy,
+            memory_budget=memory_budget,
+            progress=progress,
+        )
+        return _materialize(tree, target, options, team)
 
 
-def _materialize(tree: PyTree, target: PyTree, options: LoadOptions) -> PyTree:
+def _materialize(tree: PyTree, target: PyTree, options: LoadOptions, team: Team) -> PyTree:
     """As deep in the stack as `load_selection`, so that a warning names the user's line."""
     root = tree if target is None else _as_stored(tree, ())
     matched = match_in_memory(root, target, options, "the tree to materialize")
-    return matched.build(fill(matched.wanted, options.memory_budget, options.progress))
+    return matched.build(fill(matched.wanted, options.memory_budget, options.progress, team))
 
 
 def _as_stored(node: PyTree, path: Path) -> PyTree:

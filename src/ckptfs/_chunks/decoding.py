@@ -118,24 +118,36 @@ def decode_stream(
     is_enough: Callable[[Shape], bool] = lambda start: False,
 ) -> bool:
     """Decodes a chunk of any size, a slab at a time. Returns False if `is_enough` cut it short."""
+    for corner, size in grid.slabs(start, metadata.chunks, metadata.dtype.itemsize, slab_bytes):
+        if is_enough(corner):
+            return False
+        direct = direct_view(destinations, corner, size, metadata.dtype)
+        slab = np.empty(size, metadata.dtype) if direct is None else direct
+        read_values(stream, slab, slab.nbytes)
+        if direct is None:
+            scatter(slab, corner, destinations)
+    check_end(stream)
+    return True
+
+
+def read_values(stream: Stream, values: Array, request_bytes: int) -> None:
+    rest = bytes_of(values)
+    while rest:
+        if not (count := _read(stream, rest[:request_bytes])):
+            raise ValueError("a chunk decodes to too few bytes")
+        rest = rest[count:]
+
+
+def check_end(stream: Stream) -> None:
+    if _read(stream, bytearray(1)):
+        raise ValueError("a chunk decodes to too many bytes")
+
+
+def _read(stream: Stream, buffer: Buffer) -> int:
     try:
-        for corner, size in grid.slabs(start, metadata.chunks, metadata.dtype.itemsize, slab_bytes):
-            if is_enough(corner):
-                return False
-            direct = direct_view(destinations, corner, size, metadata.dtype)
-            slab = np.empty(size, metadata.dtype) if direct is None else direct
-            rest = bytes_of(slab)
-            while rest:
-                if not (count := stream.readinto(rest)):
-                    raise ValueError("a chunk decodes to too few bytes")
-                rest = rest[count:]
-            if direct is None:
-                scatter(slab, corner, destinations)
-        if stream.readinto(bytearray(1)):
-            raise ValueError("a chunk decodes to too many bytes")
+        return stream.readinto(buffer)
     except zstandard.ZstdError as error:
         raise ValueError(f"a chunk does not decompress: {error}") from error
-    return True
 
 
 def fill_chunk(metadata: ArrayMetadata) -> Array:

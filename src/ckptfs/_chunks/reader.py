@@ -1,18 +1,21 @@
 """Reading regions of stored arrays: each chunk once, in few requests, into the final buffers."""
 
 import contextlib
+import itertools
 import math
+import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any
 
 import numpy as np
 from fastcrc.crc32 import iscsi as crc32c
 
 from ckptfs._chunks import decoding, flat, lfs
 from ckptfs._chunks.jobs import Job, damage
+from ckptfs._chunks.payload import Payload
 from ckptfs._chunks.stored import Extent
 from ckptfs._chunks.writer import CHUNK_BYTES
-from ckptfs._model.dtypes import bytes_of
+from ckptfs._model import grid
+from ckptfs._model.dtypes import Array, bytes_of
 from ckptfs._storage.folder import Folder
 from ckptfs._storage.threads import parallel_map
 from ckptfs.errors import (
@@ -36,15 +39,18 @@ def check_budget(memory_budget: object) -> None:
         raise InvalidArgumentError(f"memory_budget must be a positive int, not {memory_budget!r}")
 
 
-def merge(spans: Sequence[tuple[str, int, int]], request_bytes: int) -> list[list[int]]:
+def merge(
+    spans: Sequence[tuple[str, int, int]], request_bytes: int, spare: float | None = None
+) -> list[list[int]]:
     """Groups (file, offset, length) spans into requests, as lists of their positions.
 
     Only neighbours are joined, unless that leaves so many requests that small gaps are worth
-    reading through.
+    reading through. `spare` limits those to a fraction of the wanted bytes.
     """
     order = sorted(range(len(spans)), key=spans.__getitem__)
     needed = 2 * sum(length for _, _, length in spans) // request_bytes
-    for gap in (0, _BRIDGED_GAP):
+    widest = _BRIDGED_GAP if spare is None else _affordable_gap([spans[p] for p in order], spare)
+    for gap in (0, widest):
         requests: list[list[int]] = []
         current, start, end = None, 0, 0
         for position in order:
@@ -63,6 +69,16 @@ def merge(spans: Sequence[tuple[str, int, int]], request_bytes: int) -> list[lis
     return requests
 
 
+def _affordable_gap(spans: Sequence[tuple[str, int, int]], spare: float) -> int:
+    """The width up to which all gaps between sorted spans can be bridged."""
+    gaps = (b[1] - a[1] - a[2] for a, b in itertools.pairwise(spans) if a[0] == b[0])
+    left = spare * sum(length for _, _, length in spans)
+    for gap in sorted(gap for gap in gaps if 0 < gap <= _BRIDGED_GAP):
+        if (left := left - gap) < 0:
+            return gap - 1
+    return _BRIDGED_GAP
+
+
 class ChunkReader:
     """Runs jobs in parallel inside a memory budget, checking every checksum there is."""
 
@@ -72,9 +88,11 @@ class ChunkReader:
         memory_budget: int = DEFAULT_MEMORY_BUDGET,
         advance: Callable[[int], None] = lambda nbytes: None,
         on_damage: Callable[[Job, CorruptCheckpointError], None] | None = None,
+        spare: float | None = None,
     ) -> None:
         """`on_damage`, if given, hears of each damaged chunk in place of an exception."""
         self._folder, self._advance, self._on_damage = folder, advance, on_damage
+        self._spare = spare
         self._is_pointer: dict[str, bool] = {}
         # A worker may hold a request twice: in the backend, and here before it is decoded.
         fair_share = min(memory_budget // (3 * folder.workers), _LARGEST_REQUEST)
@@ -99,10 +117,44 @@ class ChunkReader:
         # From a file into the final buffers, a long read costs no memory and gains read-ahead.
         share = sum(job.metadata.chunk_bytes for job in in_place) // self._workers
         longest = max(self._request_bytes, min(share, 8 * self._request_bytes))
-        requests += _as_requests(in_place, longest) + _as_requests(packed, self._request_bytes)
+        requests += _as_requests(in_place, longest, self._spare)
+        requests += _as_requests(packed, self._request_bytes, self._spare)
         for job in at_hand:
             self._serve([job])
         parallel_map(self._serve, requests, self._workers)
+
+    def slabs(self, job: Job, most_bytes: int) -> Iterator[Array]:
+        """Reads a chunk bit by bit, as `grid.slabs` cuts it. Only the last slab proves it sound."""
+        metadata, extent = job.metadata, job.extent
+        boxes = list(grid.slabs(job.start, metadata.chunks, metadata.itemsize, most_bytes))
+        with self._blaming(job):
+            if extent is not None and extent.length is None:
+                extent = job.extent = self._resolve(job, extent)
+            if extent is None or extent.inline is not None or metadata.rare_codecs:
+                whole = decoding.fill_chunk(metadata) if extent is None else self._whole(job)
+                for start, size in boxes:
+                    corner = tuple(map(operator.sub, start, job.start))
+                    yield whole[grid.index_of(grid.box(corner, size))]
+                return
+            payload, stream = self._open(job, extent)
+            for box in boxes:
+                yield self._slab(job, box[1], payload, stream, is_last=box is boxes[-1])
+
+    def _slab(
+        self, job: Job, size: grid.Shape, payload: Payload, stream: decoding.Stream, is_last: bool
+    ) -> Array:
+        slab = np.empty(size, job.metadata.dtype)
+        decoding.read_values(stream, slab, self._request_bytes)
+        if is_last:
+            decoding.check_end(stream)
+            payload.check()
+        return slab
+
+    def _whole(self, job: Job) -> Array:
+        values = np.empty(job.metadata.chunks, job.metadata.dtype)
+        job.destinations = [decoding.Destination(grid.box(job.start, values.shape), values)]
+        self._read_one(job)
+        return values
 
     def _serve(self, jobs: list[Job]) -> None:
         try:
@@ -208,32 +260,30 @@ class ChunkReader:
 
     def _stream(self, job: Job, extent: Extent) -> None:
         """Reads a chunk too large for one request, as Orbax makes of a whole shard."""
-        metadata, length = job.metadata, extent.length or 0
-        decoding.check_length(metadata, length)
-        trailer = decoding.trailer_bytes(metadata)
-        payload = _Payload(self._folder, extent, length - trailer, metadata.checksummed)
-        stream: decoding.Stream = payload
-        if metadata.compressed:
-            stream = decoding.decompressing(payload, self._request_bytes // 2)
+        metadata, (payload, stream) = job.metadata, self._open(job, extent)
         last_row = max((t.region[0][-1] for t in job.destinations if t.region), default=math.inf)
-        if (
-            decoding.decode_stream(
-                metadata,
-                stream,
-                job.start,
-                job.destinations,
-                self._slab_bytes if metadata.compressed else self._request_bytes,
-                is_enough=lambda corner: not metadata.checksummed and corner[0] > last_row,
-            )
-            and trailer
+        if decoding.decode_stream(
+            metadata,
+            stream,
+            job.start,
+            job.destinations,
+            self._slab_bytes if metadata.compressed else self._request_bytes,
+            is_enough=lambda corner: not metadata.checksummed and corner[0] > last_row,
         ):
-            stored = self._folder.read(extent.file, extent.offset + length - trailer, trailer)
-            decoding.check_trailer(metadata, stored, length - trailer, payload.crc, extent.crc)
+            payload.check()
+
+    def _open(self, job: Job, extent: Extent) -> tuple[Payload, decoding.Stream]:
+        """A chunk's stored bytes, and the values that they decode to."""
+        decoding.check_length(job.metadata, extent.length or 0)
+        payload = Payload(self._folder, extent, job.metadata)
+        if job.metadata.compressed:
+            return payload, decoding.decompressing(payload, self._request_bytes // 2)
+        return payload, payload
 
 
-def _as_requests(jobs: list[Job], request_bytes: int) -> list[list[Job]]:
+def _as_requests(jobs: list[Job], request_bytes: int, spare: float | None) -> list[list[Job]]:
     spans = [(e.file, e.offset, e.length or 0) for job in jobs if (e := job.extent)]
-    return [[jobs[position] for position in group] for group in merge(spans, request_bytes)]
+    return [[jobs[position] for position in group] for group in merge(spans, request_bytes, spare)]
 
 
 def _direct_bytes(job: Job, length: int) -> memoryview | None:
@@ -247,30 +297,3 @@ def _direct_bytes(job: Job, length: int) -> memoryview | None:
             return bytes_of(out)
     view = decoding.direct_view(job.destinations, job.start, metadata.chunks, metadata.dtype)
     return None if view is None else bytes_of(view)
-
-
-class _Payload:
-    """The first `length` bytes of an extent as a stream, with a running checksum."""
-
-    def __init__(self, folder: Folder, extent: Extent, length: int, checksummed: bool) -> None:
-        self._folder, self._file = folder, extent.file
-        self._offset, self._end = extent.offset, extent.offset + length
-        self.crc = 0 if checksummed else None
-
-    def read(self, size: int) -> bytes:
-        size = min(size, self._end - self._offset)
-        data = self._folder.read(self._file, self._offset, size) if size else b""
-        self._consume(data)
-        return data
-
-    def readinto(self, buffer: Any, /) -> int:
-        view = memoryview(buffer)[: self._end - self._offset]
-        if view:
-            self._folder.read_into(self._file, [view], self._offset)
-            self._consume(view)
-        return len(view)
-
-    def _consume(self, data: bytes | memoryview) -> None:
-        self._offset += len(data)
-        if self.crc is not None:
-            self.crc = crc32c(data, self.crc)

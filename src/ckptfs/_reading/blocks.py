@@ -27,8 +27,6 @@ from ckptfs._reading.ref import (
 
 ChunkId: TypeAlias = tuple[ArrayLeaf, Shape]
 
-_BLOCKS_IN_A_ROUND = 4
-
 
 class Block(NamedTuple):
     """A piece of a computed array, with all that computing it takes."""
@@ -98,16 +96,16 @@ def _measure(piece: Piece) -> Block:
     return Block(piece, nbytes, stored)
 
 
-def cut(piece: Piece, most_bytes: int) -> Iterator[Block]:
+def cut(piece: Piece, most_bytes: int, in_a_round: int = 4) -> Iterator[Block]:
     """Halves a computed piece until its scratch fits, between chunks wherever that will do.
 
-    Blocks of whole chunks are made smaller still, so that those of several arrays which need the
-    same chunks can be computed together.
+    Blocks of whole chunks are made smaller still, `in_a_round` to the scratch, so that those of
+    several arrays which need the same chunks can be computed together.
     """
     waiting = [_measure(piece)]
     while waiting:
         block, halves = waiting.pop(), None
-        if block.scratch_bytes > most_bytes // _BLOCKS_IN_A_ROUND:
+        if block.scratch_bytes > most_bytes // in_a_round:
             halves = _halves(block, piece.ref.metadata.chunks)
         if not halves and block.scratch_bytes > most_bytes:
             halves = _halves(block, (1,) * len(piece.region))

@@ -45,12 +45,15 @@ def load_selection(
     if target is items.Files:
         return _folder_files(found, options)
     source, where, values = found.source, found.source.folder / (found.named or ""), []
+    if options.process is None and _own_trees(source, options.item):
+        team = None  # No other process wants this one's.
     for stored in _trees(found, options, alone):
         node, path = stored.root, tuple[Hashable, ...]()
         if options.subtree is not None:
             node, path = select(node, options.subtree, where)
         matched = match(source, stored, node, path, target, options, where)
-        values.append(matched.build(fill(matched.wanted, options.memory_budget, options.progress)))
+        arrays = fill(matched.wanted, options.memory_budget, options.progress, team)
+        values.append(matched.build(arrays))
         tally.nbytes += sum(each.ref.nbytes for each in matched.wanted)
     if options.process == "all":
         return values
@@ -66,10 +69,15 @@ def _folder_files(found: Selection, options: LoadOptions) -> items.Files:
     return items.Files(found.source.folder_files(item))
 
 
+def _own_trees(source: Source, item: Item) -> list[str]:
+    """The trees of an item that has one for each process."""
+    return [each for each in source.kinds if each and each != items.item_of(each) == item]
+
+
 def _trees(found: Selection, options: LoadOptions, alone: bool) -> Iterator[StoredTree]:
     """The item, or of an item that has a value for each process, those that are wanted."""
     source, item = found.source, options.item
-    if item and (own := [i for i in source.kinds if i and i != items.item_of(i) == item]):
+    if item and (own := _own_trees(source, item)):
         count = items.count_processes(own) or 0
         for index in choose_processes(source, item, count, options.process, alone):
             yield source.read(found.choose(items.process_tree(item, index, count)))

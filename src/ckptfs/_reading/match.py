@@ -17,7 +17,7 @@ from ckptfs._model import dtypes, tree
 from ckptfs._model.dtypes import DType
 from ckptfs._model.limits import MAX_DEPTH
 from ckptfs._model.tree import ArrayLeaf, Node, Path, PyTree, describe
-from ckptfs._reading.fill import AsJax, Wanted
+from ckptfs._reading.orders import AsJax, Wanted
 from ckptfs._reading.ref import ArrayRef, Constant, Lazy, StoredRef, ref_of
 from ckptfs._reading.strays import Strays
 from ckptfs._runtime.pytrees import (

@@ -8,36 +8,33 @@ serves every final buffer that wants it, and is kept for later rounds while the 
 import functools
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
 from ckptfs._chunks.decoding import Destination, scatter
-from ckptfs._chunks.jobs import Job, job_for, plan_jobs
+from ckptfs._chunks.jobs import Job, job_for
 from ckptfs._chunks.memory import allocate
 from ckptfs._chunks.reader import DEFAULT_MEMORY_BUDGET, ChunkReader
 from ckptfs._chunks.stored import StoredTree
-from ckptfs._formats.base import Source
 from ckptfs._model import grid
 from ckptfs._model.dtypes import Array
 from ckptfs._model.grid import Region
 from ckptfs._model.tree import ArrayLeaf
-from ckptfs._reading.blocks import Block, ChunkId, cut, resolve
+from ckptfs._reading.blocks import ChunkId, cut, resolve
+from ckptfs._reading.fetching import Advance, Fetcher, Task, Wanting
 from ckptfs._reading.ref import ArrayRef, Computed, Piece, StoredRef
-from ckptfs._storage.folder import Folder
 from ckptfs.errors import CorruptCheckpointError
 
 _JOBS_AT_ONCE = 20_000
 _LEAST_SCRATCH_BYTES = 4096
-
-_Advance: TypeAlias = Callable[[int], None]
-_Wanting: TypeAlias = tuple[StoredRef, list[Destination]]
+_ALONE = Fetcher()
 
 
 def read_regions(
     wanted: Iterable[tuple[ArrayRef, Region]],
     memory_budget: int = DEFAULT_MEMORY_BUDGET,
-    advance: _Advance = lambda nbytes: None,
+    advance: Advance = lambda nbytes: None,
+    fetcher: Fetcher = _ALONE,
 ) -> list[Array]:
     """Reads many regions at once, so that each chunk is fetched once and requests are merged."""
     # With thousands of arrays, each small object that lives on costs garbage collections.
@@ -58,10 +55,11 @@ def read_regions(
             if isinstance(piece.ref, StoredRef):
                 final.add(piece.ref, piece.region, piece.view(out))
             else:
-                tasks += [_Task(b, list(b.chunks()), out) for b in cut(piece, most_scratch)]
-    if tasks:
-        final = _compute(_rounds(tasks, most_scratch), final, memory_budget, advance)
-    final.fetch(memory_budget, advance)
+                blocks = cut(piece, most_scratch, fetcher.blocks_in_a_round)
+                tasks += [Task(block, list(block.chunks()), out) for block in blocks]
+    if rounds := fetcher.rounds(tasks, most_scratch):
+        final = _compute(rounds, final, memory_budget, advance, fetcher)
+    fetcher.fetch(final.wanting(), memory_budget, advance)
     return outs
 
 
@@ -72,8 +70,8 @@ def read_whole(refs: Sequence[ArrayRef]) -> list[Array]:
 class _Landings:
     """The buffers that wait for stored values."""
 
-    def __init__(self, wanting: Iterable[_Wanting] = ()) -> None:
-        self._by_leaf: dict[ArrayLeaf, _Wanting] = {}
+    def __init__(self, wanting: Iterable[Wanting] = ()) -> None:
+        self._by_leaf: dict[ArrayLeaf, Wanting] = {}
         for ref, destinations in wanting:
             self._by_leaf.setdefault(ref.leaf, (ref, []))[1].extend(destinations)
 
@@ -94,9 +92,9 @@ class _Landings:
                         yield from self.prepare(end, scratch)
             yield functools.partial(ref.compute, region, inputs, view(buffer))
 
-    def by_chunk(self) -> dict[ChunkId, _Wanting]:
+    def by_chunk(self) -> dict[ChunkId, Wanting]:
         """The same, cut where the chunks end."""
-        found: dict[ChunkId, _Wanting] = {}
+        found: dict[ChunkId, Wanting] = {}
         for ref, destinations in self._by_leaf.values():
             chunks = ref.metadata.chunks
             for region, out in destinations:
@@ -106,49 +104,23 @@ class _Landings:
                         found.setdefault((ref.leaf, position), (ref, []))[1].append(part)
         return found
 
-    def fetch(self, memory_budget: int, advance: _Advance) -> None:
-        jobs: dict[tuple[Source, Folder], list[Job]] = {}
-        for ref, destinations in self._by_leaf.values():
-            batch = jobs.setdefault((ref.source, ref.tree.folder), [])
-            batch += plan_jobs(ref.tree, ref.leaf, destinations)
-        for (source, folder), batch in jobs.items():
-            with source.unchanged():
-                ChunkReader(folder, memory_budget, advance).run(batch)
-
-
-class _Task(NamedTuple):
-    block: Block
-    chunks: list[ChunkId]
-    out: Array
-
-
-def _rounds(tasks: list[_Task], most_bytes: int) -> list[list[_Task]]:
-    """Puts blocks that need the same chunks next to each other, and then deals them out."""
-    ranks: dict[ArrayLeaf, int] = {}
-
-    def first_chunk(task: _Task) -> tuple[int, ...]:
-        ranked = ((ranks.setdefault(leaf, len(ranks)), *at) for leaf, at in task.chunks)
-        return min(ranked, default=())
-
-    rounds, room = list[list[_Task]](), -1
-    for task in sorted(tasks, key=first_chunk):
-        if task.block.scratch_bytes > room:
-            rounds.append([])
-            room = most_bytes
-        rounds[-1].append(task)
-        room -= task.block.scratch_bytes
-    return rounds
+    def wanting(self) -> Iterable[Wanting]:
+        return self._by_leaf.values()
 
 
 def _compute(
-    rounds: list[list[_Task]], final: _Landings, memory_budget: int, advance: _Advance
+    rounds: list[list[Task]],
+    final: _Landings,
+    memory_budget: int,
+    advance: Advance,
+    fetcher: Fetcher,
 ) -> _Landings:
     """Runs the rounds. Returns those of the `final` buffers that they did not serve on the way."""
     unserved = final.by_chunk()
     last_round = {chunk: n for n, tasks in enumerate(rounds) for t in tasks for chunk in t.chunks}
     kept: dict[ChunkId, Array] = {}
 
-    def run(number: int, tasks: list[_Task]) -> None:
+    def run(number: int, tasks: list[Task]) -> None:
         scratch = _Landings()
         steps = [step for task in tasks for step in scratch.prepare(task.block.piece, task.out)]
         wanted = scratch.by_chunk()
@@ -159,14 +131,15 @@ def _compute(
                 del kept[chunk]
         held = sum(values.nbytes for values in kept.values())
         for chunk, (ref, destinations) in wanted.items():
-            destinations += unserved.pop(chunk, (ref, []))[1]
             if last_round[chunk] > number and held + ref.metadata.chunk_bytes <= memory_budget // 4:
                 region = ref.metadata.chunk_region(chunk[1])
                 kept[chunk] = np.empty(grid.shape_of(region), ref.dtype)
                 destinations.append(Destination(region, kept[chunk]))
                 held += kept[chunk].nbytes
         held += sum(task.block.scratch_bytes for task in tasks)
-        _Landings(wanted.values()).fetch(max(memory_budget - held, memory_budget // 4), advance)
+        served = [unserved.pop(chunk) for chunk in fetcher.coming(wanted) if chunk in unserved]
+        landings = _Landings([*wanted.values(), *served])
+        fetcher.fetch(landings.wanting(), max(memory_budget - held, memory_budget // 4), advance)
         for step in steps:
             step()
 

@@ -29,8 +29,11 @@ class Placement:
     """JAX's `Format`, if the target asks for an order of axes in memory."""
     is_adopted: bool
     """Whether the host buffers become the array's own memory."""
+    spanning_shard: Shape | None
+    """The shape of a shard, if the devices are those of several processes."""
 
     def place(self, shards: list[Array], key_impl: str | None, path: Path) -> jax.Array:
+        """Does not wait for copies to devices."""
         array = self.assemble([shards[number] for number in self.region_of_device])
         return self._finish(array, key_impl, path)
 
@@ -48,8 +51,6 @@ class Placement:
             and self.memory_format.layout != cast(Any, array).format.layout
         ):
             array = jax.device_put(array, self.memory_format)
-        if not self.is_adopted:
-            array.block_until_ready()  # Only then is the host buffer free.
         if key_impl is None:
             return array
         try:
@@ -150,7 +151,7 @@ def _placement(
 ) -> Placement | None:
     if jax.dtypes.canonicalize_dtype(dtype) != dtype:
         return None
-    sharding.shard_shape(shape)  # Raises unless the shape divides evenly.
+    shard = sharding.shard_shape(shape)  # Raises unless the shape divides evenly.
     indices = sharding.addressable_devices_indices_map(shape)
     numbers: dict[Region, int] = {}
     of_device = [
@@ -160,7 +161,10 @@ def _placement(
     assemble = internals.assembler(
         shape, dtype, sharding, list(indices), committed=committed, weak_type=weak_type
     )
-    return Placement(sharding, dtype, list(numbers), of_device, assemble, memory_format, is_adopted)
+    spanning = shard if len({device.process_index for device in sharding.device_set}) > 1 else None
+    return Placement(
+        sharding, dtype, list(numbers), of_device, assemble, memory_format, is_adopted, spanning
+    )
 
 
 def rebuild_sharding(kind: ArrayType) -> Sharding | None:

@@ -9,16 +9,26 @@ on every process, and never inside it.
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from ckptfs import errors
-from ckptfs._runtime.group import Group
+from ckptfs._runtime.group import Group, join_group
+from ckptfs._runtime.meeting import Operation
 from ckptfs.errors import InvalidArgumentError, ProcessError
 
 
 class DifferentCheckpointsError(ProcessError):
     """The processes opened different checkpoints, or different versions of one."""
+
+
+@contextlib.contextmanager
+def teaming_up(verb: str, together: bool) -> Iterator[Team]:
+    """For a call that is one attempt, and that involves the others only if `together`."""
+    group = join_group(Operation(verb), alone=not together)
+    with group.taking_part(), Team(group, together) as team:
+        yield team
 
 
 class Team:
@@ -30,20 +40,20 @@ class Team:
         self.index, self.size = group.index, group.size
         self.shares_reads = together is not False and group.size > 1
         self.insists = together is True
-        self._group, self._is_open = group, group.size > 1
+        self._group, self._goes_on = group, group.size > 1
 
     def __enter__(self) -> Team:
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         if error is None:
-            while self._is_open:
+            while self._goes_on:
                 self._exchange({}, lambda offers: None)
-        elif self._is_open and isinstance(error, Exception):
+        elif self._goes_on and isinstance(error, Exception):
             self._exchange({"failure": [type(error).__name__, str(error)]}, lambda offers: None)
 
     def decide(self, action: Callable[[list[Any]], Any], offer: Any = None) -> Any:
-        """As `Group.decide`, but raises any process's error. One that has finished offers None."""
+        """As `Group.decide`, but raises any process's error. Gives None if one has finished."""
         return self._exchange({"offer": offer}, action)
 
     def confirm(self) -> None:
@@ -57,11 +67,13 @@ class Team:
                     return {"failure": [process, *each["failure"]]}
             if not any(messages):
                 return {}
-            return {"result": action([each.get("offer") for each in messages])}
+            return {
+                "result": action([each["offer"] for each in messages]) if all(messages) else None
+            }
 
-        self._is_open = False  # If the exchange itself fails, the group tells the others.
+        self._goes_on = False  # If the exchange itself fails, the group tells the others.
         reply = self._group.decide(answer, message)
-        self._is_open = "result" in reply
+        self._goes_on = "result" in reply
         if "failure" in reply and "failure" not in message:
             process, kind, text = reply["failure"]
             raise getattr(errors, kind, ProcessError)(f"process {process} failed: {kind}: {text}")

@@ -1,0 +1,57 @@
+"""Loading onto an accelerator, which CPU devices play."""
+
+import jax
+import numpy as np
+import pytest
+
+import ckptfs
+from ckptfs._reading import fill
+from ckptfs._runtime import devices, placing
+from tests.support.trees import assert_same, sharded
+
+KIB = 1 << 10
+
+
+@pytest.fixture
+def staged(monkeypatch):
+    """As each batch begins to be read: the bytes still being copied, and those of the batch."""
+    monkeypatch.setattr(devices, "shares_host_memory", lambda sharding, dtype: False)
+    copying, seen = {}, []
+    place, read, kind = placing.Placement.place, fill.read_regions, type(jax.numpy.ones(1))
+    wait = kind.block_until_ready
+
+    def placed(*arguments):
+        array = place(*arguments)
+        copying[id(array)] = array.nbytes
+        return array
+
+    def waited(array):
+        copying.pop(id(array), None)
+        return wait(array)
+
+    def reading(*arguments):
+        before, values = sum(copying.values()), read(*arguments)
+        seen.append((before, sum(each.nbytes for each in values)))
+        return values
+
+    monkeypatch.setattr(placing.Placement, "place", placed)
+    monkeypatch.setattr(kind, "block_until_ready", waited)
+    monkeypatch.setattr(fill, "read_regions", reading)
+    yield seen
+    assert not copying
+
+
+def test_a_batch_is_read_while_the_one_before_is_copied(staged, tmp_path):
+    tree = [sharded(np.full(16 * KIB, n, "float32"), (8,), "x") for n in range(20)]
+    ckptfs.save(tmp_path / "a", tree)
+    with jax.transfer_guard("disallow"):
+        loaded = ckptfs.load(tmp_path / "a", memory_budget=1024 * KIB)
+    assert_same(loaded, tree)
+    assert staged == [(0, 256 * KIB)] + [(256 * KIB, 256 * KIB)] * 4
+
+
+def test_an_array_that_fills_the_budget_is_staged_by_itself(staged, tmp_path):
+    tree = [jax.numpy.ones(size * KIB, "uint8") for size in (100, 600, 100)]
+    ckptfs.save(tmp_path / "a", tree)
+    assert_same(ckptfs.load(tmp_path / "a", memory_budget=1024 * KIB), tree)
+    assert staged == [(0, 100 * KIB), (0, 600 * KIB), (0, 100 * KIB)]
