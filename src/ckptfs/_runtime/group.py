@@ -3,6 +3,9 @@
 The first process leads: it makes every decision that depends on storage or a clock, and tells the
 others. All of an operation runs inside `taking_part`, which reports a failure to whoever waits next
 for this process. An operation ends with a broadcast, so all leave it with the same outcome.
+
+Each process has one feed for its messages, and its failure is the last of them. So one call waits
+for either, and every process sees the two in the order in which they were sent.
 """
 
 from __future__ import annotations
@@ -12,27 +15,24 @@ import contextlib
 import functools
 import itertools
 import json
-import time
 import zlib
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from ckptfs import errors
+from ckptfs._runtime.heartbeat import Heartbeats
 from ckptfs._runtime.meeting import Guest, Host, Meeting, Operation
-from ckptfs._runtime.service import (
-    POLL_SECONDS,
-    Keys,
-    is_distributed,
-    process_count,
-    process_index,
-)
-from ckptfs._storage.threads import repeating, start_thread
+from ckptfs._runtime.service import Keys, is_distributed, process_count, process_index
+from ckptfs._runtime.waiting import NUDGE, Feed
+from ckptfs._storage.threads import start_thread
 from ckptfs.errors import CkptfsError, ProcessError
 
 DEFAULT_TIMEOUT = 600.0
-_LONGEST_SILENCE = 60.0  # Below the 100 s after which JAX itself ends every process.
+_MESSAGE, _FAILURE = b"m", b"f"
 
-_requests: dict[tuple[int, ...], Iterator[int]] = collections.defaultdict(itertools.count)
+_requests: dict[tuple[int, tuple[int, ...]], Iterator[int]] = collections.defaultdict(
+    itertools.count
+)
 _hosts: dict[tuple[int, ...], Host] = {}
 
 
@@ -54,7 +54,9 @@ def join_group(
     if (me := process_index()) == members[0]:
         host = _hosts.setdefault(members, Host(keys / "requests", members))
         return _Leader(keys, members, timeout, host, host.announce(operation, timeout))
-    guest = Guest(keys / "requests" / me / next(_requests[members]), operation, timeout, members[0])
+    guest = Guest(
+        keys / "requests", me, next(_requests[me, members]), operation, timeout, members[0]
+    )
     return _Follower(keys, members, timeout, guest)
 
 
@@ -104,11 +106,8 @@ class _Processes(Group):
 
     def __init__(self, keys: Keys, members: Sequence[int], timeout: float) -> None:
         self.index, self.size = members.index(process_index()), len(members)
-        self._keys, self._members, self._timeout = keys, members, timeout
-        self._silence = min(timeout, _LONGEST_SILENCE)
-        self._rounds = itertools.count()
-        self._beats = itertools.count()
-        self._last_seen: dict[int, tuple[bytes | None, float]] = {}
+        self._members, self._timeout = members, timeout
+        self._use(keys)
         self._heard_of: BaseException | None = None
 
     @contextlib.contextmanager
@@ -124,18 +123,16 @@ class _Processes(Group):
     @contextlib.contextmanager
     def taking_part(self) -> Iterator[None]:
         try:
-            self._beat()
-            with repeating(self._beat, min(2.0, self._silence / 8)):
+            with self._heartbeats.beating(self.index):
                 self._welcome()
                 yield
         except BaseException as error:
             with contextlib.suppress(ProcessError):
-                self._keys.put(f"failed/{self.index}", self._report(error))
+                self._send(_FAILURE, self._report(error))
             raise
         finally:
             with contextlib.suppress(ProcessError):
-                if self._keys.count("left") == self.size:
-                    self._keys.clear()
+                self._leave()
 
     def successor(self) -> Group:
         keys = Keys(self._keys.prefix.rstrip("/") + "+/")
@@ -144,15 +141,14 @@ class _Processes(Group):
         return successor
 
     def gather(self, message: bytes) -> list[bytes]:
-        stage = next(self._rounds)
         if self.index:
-            self._keys.put(f"{stage}/{self.index}", message)
+            self._send(_MESSAGE, message)
             return []
         messages, failures = [message], []
         # Hearing everyone out means that nobody is still writing when the leader tidies up.
         for process in range(1, self.size):
             try:
-                messages.append(self._get(f"{stage}/{process}", process))
+                messages.append(self._receive(process))
             except CkptfsError as failure:
                 failures.append(failure)
         if failures:
@@ -161,50 +157,55 @@ class _Processes(Group):
         return messages
 
     def broadcast(self, value: Any = None) -> Any:
-        key = f"{next(self._rounds)}/0"
         if self.index:
-            return json.loads(self._get(key, 0))
-        self._keys.put(key, json.dumps(value).encode())
+            return json.loads(self._receive(0))
+        self._send(_MESSAGE, json.dumps(value).encode())
         return value
+
+    def _use(self, keys: Keys) -> None:
+        self._keys, self._heartbeats = keys, Heartbeats(keys / "alive", self._timeout)
+        self._feed = functools.cache(lambda sender: Feed(keys / sender))
+
+    def _leave(self, others: int = 0) -> None:
+        """The last to leave tidies up."""
+        if self._keys.count("left", 1 + others) == self.size:
+            self._keys.clear()
 
     def _welcome(self) -> None:
         """What a leader does first, while its heartbeat keeps those who have come waiting."""
 
     def _tell_when_met(self, report: bytes) -> None:
         with contextlib.suppress(CkptfsError), self.taking_part():
-            self._keys.put(f"failed/{self.index}", report)
+            self._send(_FAILURE, report)
 
     def _report(self, error: BaseException) -> bytes:
         kind = type(error).__name__
         blame = f"process {self._members[self.index]} failed: {kind}: "
         return json.dumps([kind, f"{'' if error is self._heard_of else blame}{error}"]).encode()
 
-    def _beat(self) -> None:
-        self._keys.put(f"alive/{self.index}", str(next(self._beats)).encode())
+    def _send(self, kind: bytes, content: bytes) -> None:
+        self._feed(self.index).append(kind + content)
 
-    def _get(self, key: str, sender: int) -> bytes:
-        while (value := self._keys.get(key, POLL_SECONDS)) is None:
-            if failure := self._keys.get(f"failed/{sender}"):
-                if (value := self._keys.get(key)) is not None:
-                    break  # It sent this first, so every process must see the two in that order.
-                kind, text = json.loads(failure)
-                self._heard_of = getattr(errors, kind, ProcessError)(text)
-                raise self._heard_of
-            self._check_alive(sender)
-        return value
+    def _receive(self, sender: int) -> bytes:
+        def watch() -> None:
+            if (limit := overdue()) is not None:
+                who = f"process {self._members[sender]}"
+                raise ProcessError(
+                    f"{who} has been silent for {round(limit, 1):g} s, and may be dead"
+                )
 
-    def _check_alive(self, sender: int) -> None:
-        if not self._last_seen:
-            expected = range(self.size) if self.index == 0 else [0]
-            self._last_seen = dict.fromkeys(expected, (None, time.monotonic()))
-        beat = self._keys.get(f"alive/{sender}")
-        if beat != self._last_seen[sender][0]:
-            self._last_seen[sender] = beat, time.monotonic()
-        # One that has announced the operation may still be busy with an earlier one.
-        limit = self._timeout if beat is None else self._silence
-        if time.monotonic() - self._last_seen[sender][1] > limit:
-            who = f"process {self._members[sender]}"
-            raise ProcessError(f"{who} has been silent for {limit:g} s, and may be dead")
+        feed = self._feed(sender)
+        # Most of what the leader reads is there already, and needs no thread to wait for it.
+        entry = (feed.peek() if sender else None) or NUDGE
+        with self._heartbeats.awaiting(sender) as overdue:
+            while entry == NUDGE:
+                entry = feed.wait(watch)
+        if entry.startswith(_FAILURE):
+            kind, text = json.loads(entry[1:])
+            self._heard_of = getattr(errors, kind, ProcessError)(text)
+            raise self._heard_of
+        feed.advance()
+        return entry[1:]
 
 
 class _Leader(_Processes):
@@ -218,6 +219,10 @@ class _Leader(_Processes):
         self._host.wait(self._meeting)
         self.has_one_path = self._meeting.places <= {self._meeting.operation.place}
 
+    def _leave(self, others: int = 0) -> None:
+        super()._leave(others + len(self._meeting.missing))  # Who will never learn of these keys.
+        self._host.collect()
+
 
 class _Follower(_Processes):
     def __init__(self, keys: Keys, members: Sequence[int], timeout: float, guest: Guest) -> None:
@@ -226,6 +231,17 @@ class _Follower(_Processes):
 
     @contextlib.contextmanager
     def taking_part(self) -> Iterator[None]:
-        self._keys /= self._guest.wait()
+        try:
+            number = self._guest.wait()
+        except ProcessError:
+            raise
+        except BaseException as interrupt:
+            with contextlib.suppress(ProcessError):
+                if (admitted_to := self._guest.withdraw()) is not None:
+                    self._use(self._keys / admitted_to)
+                    self._send(_FAILURE, self._report(interrupt))
+                    self._leave()
+            raise
+        self._use(self._keys / number)
         with super().taking_part():
             yield

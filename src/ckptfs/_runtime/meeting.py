@@ -7,11 +7,14 @@ catch up. So a call that one process skipped costs one error, and the next finds
 again.
 
 A request has one answer, written by whoever comes first: the leader, or its owner on giving up.
+It comes on a feed, perhaps after a note of how the calls differ. A follower rings a bell when it
+has posted, so the leader waits for one key and reads all requests in one call.
 """
 
 from __future__ import annotations
 
 import collections
+import contextlib
 import itertools
 import json
 import re
@@ -21,12 +24,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from ckptfs._runtime.service import POLL_SECONDS, Keys
+from ckptfs._runtime.service import Keys
+from ckptfs._runtime.waiting import NUDGE, Feed, wait_for
 from ckptfs.errors import ProcessError
 
 _GRACE_SECONDS = 10.0  # For a process to catch up, once it is known to have been elsewhere.
 _REORDERING_SECONDS = 2.0  # Background saves may be started in different orders.
 _AT_EXIT_SECONDS = 60.0
+_BELL = "bell"
+_NOTE, _GIVEN_UP = b"!", b"null"  # Any other reply is JSON: a number, or why there is none.
 
 
 class Operation(NamedTuple):
@@ -76,28 +82,44 @@ class _Clock:
 class Guest:
     """A follower's side of one meeting."""
 
-    def __init__(self, keys: Keys, operation: Operation, timeout: float, leader: int) -> None:
-        self._keys, self._clock, self._leader = keys, _Clock(timeout), leader
-        keys.put("request", json.dumps(operation).encode())
+    def __init__(
+        self, keys: Keys, me: int, serial: int, operation: Operation, timeout: float, leader: int
+    ) -> None:
+        self._keys, self._clock, self._leader = keys / me / serial, _Clock(timeout), leader
+        self._replies = Feed(self._keys)
+        self._answer: int | str | None = None
+        self._keys.put("request", json.dumps(operation).encode())
+        keys.put(_BELL, NUDGE)
 
     def wait(self) -> int:
         """Returns the operation's number."""
-        keys, difference = self._keys, None
-        try:
-            while (answer := keys.get("answer", POLL_SECONDS)) is None:
-                if difference := difference or keys.get("difference"):
-                    self._clock.shorten(_GRACE_SECONDS)
-                if self._clock.is_up() and keys.put_new("answer", b"null"):
-                    absent = _absent(self._leader, self._clock.timeout)
-                    raise ProcessError(difference.decode() if difference else absent)
-        except KeyboardInterrupt:
-            keys.put_new("answer", b"null")
-            raise
-        keys.clear()
-        number: int | str = json.loads(answer)
-        if isinstance(number, str):
-            raise ProcessError(number)
-        return number
+        why = _absent(self._leader, self._clock.timeout)
+        while self._answer is None:
+            if self._clock.is_up() and self._replies.offer(_GIVEN_UP):
+                raise ProcessError(why)
+            reply = self._replies.wait(lambda: NUDGE if self._clock.is_up() else None)
+            if reply.startswith(_NOTE):
+                why = reply[1:].decode()
+                self._clock.shorten(_GRACE_SECONDS)
+            self._take(reply)
+        if isinstance(self._answer, str):
+            raise ProcessError(self._answer)
+        return self._answer
+
+    def withdraw(self) -> int | None:
+        """After an interrupted wait. Returns the operation's number if the leader counts on us."""
+        while self._answer is None and not self._replies.offer(_GIVEN_UP):
+            if (reply := self._replies.peek()) in (None, _GIVEN_UP):
+                break
+            self._take(reply or NUDGE)
+        return self._answer if isinstance(self._answer, int) else None
+
+    def _take(self, reply: bytes) -> None:
+        if reply.startswith(_NOTE):
+            self._replies.advance()
+        elif reply != NUDGE:
+            self._answer = json.loads(reply)
+            self._keys.clear()
 
 
 @dataclass(eq=False)
@@ -116,6 +138,7 @@ class Meeting:
 @dataclass(eq=False)
 class _Request:
     keys: Keys
+    replies: Feed
     operation: Operation
     seen: float = field(default_factory=time.monotonic)
     was_passed: bool = False
@@ -129,8 +152,11 @@ class Host:
         self._numbers = itertools.count()
         self._lock = threading.Lock()
         self._meetings: list[Meeting] = []
-        self._read: collections.Counter[int] = collections.Counter()
-        self._open: dict[int, list[_Request]] = collections.defaultdict(list)
+        self._seen: set[str] = set()
+        self._unread: dict[int, dict[int, bytes]] = {}
+        """Each follower's new requests, by their serial numbers."""
+        self._given_up: set[str] = set()
+        self._open: dict[int, list[_Request]] = {}
         self._missed: dict[int, list[Operation]] = collections.defaultdict(list)
 
     def announce(self, operation: Operation, timeout: float) -> Meeting:
@@ -141,21 +167,40 @@ class Host:
             self._meetings.append(meeting)
         return meeting
 
+    def collect(self) -> None:
+        """Silences the bell, and reads what it rang for."""
+        with self._lock:
+            self._keys.delete(_BELL)
+            found = self._keys.all()
+            posted = {name for name in found if name.endswith("/request")}
+            for name in posted - self._seen:
+                follower, serial = map(int, name.split("/")[:2])
+                self._unread.setdefault(follower, {})[serial] = found[name]
+            self._seen = posted
+            self._given_up = {
+                (self._keys / name.rpartition("/")[0]).prefix
+                for name, reply in found.items()
+                if reply == _GIVEN_UP
+            }
+
     def wait(self, meeting: Meeting) -> None:
-        next_round = 0.0
+        def is_complete() -> bool:
+            self._serve(meeting)  # Time has passed, or another thread has collected.
+            if (first := next(iter(meeting.missing.copy()), None)) is None:
+                return True
+            if meeting.clock.is_up():
+                raise ProcessError(meeting.difference or _absent(first, meeting.clock.timeout))
+            return False
+
         try:
-            while True:
-                # All are answered now and then, so that none gives up on account of another.
-                if time.monotonic() >= next_round:
-                    self._serve(meeting, list(meeting.missing))
-                    next_round = time.monotonic() + 1.0
-                if (first := next(iter(list(meeting.missing)), None)) is None:
-                    return
-                if meeting.clock.is_up():
-                    raise ProcessError(meeting.difference or _absent(first, meeting.clock.timeout))
-                (self._keys / first / self._read[first]).get("request", POLL_SECONDS)
-                self._serve(meeting, [first])
+            self.collect()
+            while not is_complete():
+                wait_for(self._keys, _BELL, lambda: NUDGE if is_complete() else None)
+                self.collect()
         finally:
+            if meeting.missing:
+                with contextlib.suppress(ProcessError):
+                    self.collect()
             with self._lock:
                 for follower in list(meeting.missing):  # So that they hear why it failed.
                     self._pair(follower)
@@ -163,18 +208,21 @@ class Host:
                     self._missed[follower] = [*self._missed[follower][-15:], meeting.operation]
                 self._meetings.remove(meeting)
 
-    def _serve(self, meeting: Meeting, followers: list[int]) -> None:
+    def _serve(self, meeting: Meeting) -> None:
         with self._lock:
-            for follower in followers:
+            for follower in sorted(meeting.missing.keys() & {*self._unread, *self._open}):
                 self._pair(follower)
                 if next((m for m in self._meetings if follower in m.missing), None) is meeting:
                     self._settle_differences(meeting, follower)
 
     def _pair(self, follower: int) -> None:
-        requests = self._open[follower]
-        while posted := (keys := self._keys / follower / self._read[follower]).get("request"):
-            requests.append(_Request(keys, Operation(*json.loads(posted))))
-            self._read[follower] += 1
+        for serial, posted in sorted(self._unread.pop(follower, {}).items()):
+            keys, operation = self._keys / follower / serial, Operation(*json.loads(posted))
+            self._open.setdefault(follower, []).append(_Request(keys, Feed(keys), operation))
+        requests = self._open.get(follower, [])
+        for request in [each for each in requests if each.keys.prefix in self._given_up]:
+            self._close(follower, request)
+            request.keys.clear()
         for meeting in (each for each in self._meetings if follower in each.missing):
             ours = meeting.operation
             equal = [request for request in requests if request.operation.meets(ours)]
@@ -190,29 +238,37 @@ class Host:
     def _settle_differences(self, meeting: Meeting, follower: int) -> None:
         """For a follower that is waiting at other operations than this one."""
         ours = meeting.operation
-        for request in list(self._open[follower]):
+        for request in list(self._open.get(follower, [])):
             theirs, difference = request.operation, self._difference(follower, request, meeting)
             is_late = any(map(theirs.meets, self._missed[follower]))
             is_stale = request.was_passed and not ours.precedes(theirs)
-            if is_late or is_stale or theirs.precedes(ours) or request.keys.get("answer"):
+            has_lingered = time.monotonic() - request.seen > _REORDERING_SECONDS
+            is_ahead = ours.precedes(theirs) or has_lingered
+            has_given_up = is_ahead and request.replies.peek()
+            if is_late or is_stale or theirs.precedes(ours) or has_given_up:
                 if self._answer(follower, request, difference) and not (is_late or is_stale):
                     meeting.difference = difference
                     meeting.clock.shorten(_GRACE_SECONDS)
-            elif ours.precedes(theirs) or time.monotonic() - request.seen > _REORDERING_SECONDS:
+            elif is_ahead:
                 self._pass(request, difference)
                 raise ProcessError(difference)
 
     def _answer(self, follower: int, request: _Request, answer: int | str) -> bool:
         """Returns False if the follower had given up."""
-        self._open[follower].remove(request)
-        if not (is_in_time := request.keys.put_new("answer", json.dumps(answer).encode())):
+        self._close(follower, request)
+        if not (is_in_time := request.replies.offer(json.dumps(answer).encode())):
             request.keys.clear()
         return is_in_time
+
+    def _close(self, follower: int, request: _Request) -> None:
+        self._open[follower].remove(request)
+        if not self._open[follower]:
+            del self._open[follower]
 
     def _pass(self, request: _Request, difference: str) -> None:
         if not request.was_passed:
             request.was_passed = True
-            request.keys.put("difference", difference.encode(errors="replace"))
+            request.replies.offer(_NOTE + difference.encode(errors="replace"))
 
     def _difference(self, follower: int, request: _Request, meeting: Meeting) -> str:
         return (

@@ -2,12 +2,14 @@
 
 import contextlib
 import sys
+import threading
 from collections.abc import Iterator
 from typing import Any
 
+from ckptfs._storage.forks import ProcessLocal
 from ckptfs.errors import ProcessError
 
-POLL_SECONDS = 0.25
+_LAST_CALLS_SECONDS = 10.0
 
 
 def is_initialized() -> bool:
@@ -60,18 +62,61 @@ class Keys:
         return None
 
     def all(self) -> dict[str, bytes]:
+        """At any depth, by the rest of their names."""
         with _client() as client:
             found = client.key_value_dir_get_bytes(self.prefix)
-        return {key.rpartition("/")[2]: bytes(value) for key, value in found}
+        return {key.removeprefix(self.prefix): bytes(value) for key, value in found}
 
-    def count(self, key: object) -> int:
-        """Adds one to a counter, and returns its new value."""
+    def count(self, key: object, amount: int = 1) -> int:
+        """Adds to a counter, and returns its new value."""
         with _client() as client:
-            return int(client.key_value_increment(f"{self.prefix}{key}", 1))
+            return int(client.key_value_increment(f"{self.prefix}{key}", amount))
+
+    def delete(self, key: object) -> None:
+        with _client() as client:
+            client.key_value_delete(f"{self.prefix}{key}")
 
     def clear(self) -> None:
         with _client() as client:
             client.key_value_delete(self.prefix.rstrip("/"))
+
+
+class _Callers:
+    """A daemon thread that comes back from a call while Python is finalising aborts the process."""
+
+    def __init__(self) -> None:
+        self._changed = threading.Condition()
+        self._inside: set[threading.Thread] = set()
+        self._shut_out: set[threading.Thread] = set()
+
+    @contextlib.contextmanager
+    def calling(self) -> Iterator[None]:
+        if not (thread := threading.current_thread()).daemon:
+            yield
+            return
+        with self._changed:
+            if thread in self._shut_out:
+                raise ProcessError("the program is exiting")
+            self._inside.add(thread)
+        try:
+            yield
+        finally:
+            with self._changed:
+                self._inside.discard(thread)
+                self._changed.notify_all()
+
+    def shut_out_daemons(self) -> None:
+        with self._changed:
+            self._shut_out = set(threading.enumerate())
+            self._changed.wait_for(lambda: not self._inside, _LAST_CALLS_SECONDS)
+
+
+_callers = ProcessLocal(_Callers)
+
+
+def shut_out_daemons() -> None:
+    """At exit: lets the daemon threads that there are finish their calls, and make no more."""
+    _callers.get().shut_out_daemons()
 
 
 @contextlib.contextmanager
@@ -79,12 +124,13 @@ def _client(*expected: str) -> Iterator[Any]:
     """Leaves the block quietly on the `expected` status codes."""
     from ckptfs._runtime.internals import coordination_client
 
-    if (client := coordination_client()) is None:
-        raise ProcessError("jax.distributed has been shut down")
-    try:
-        yield client
-    except RuntimeError as error:
-        if not str(error).startswith(expected):
-            raise ProcessError(
-                f"lost the coordination service, which process 0 runs: {error}"
-            ) from error
+    with _callers.get().calling():
+        if (client := coordination_client()) is None:
+            raise ProcessError("jax.distributed has been shut down")
+        try:
+            yield client
+        except RuntimeError as error:
+            if not str(error).startswith(expected):
+                raise ProcessError(
+                    f"lost the coordination service, which process 0 runs: {error}"
+                ) from error

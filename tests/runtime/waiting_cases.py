@@ -1,0 +1,315 @@
+"""The cases of test_waiting.py, which one process runs in turn, each on a simulated job."""
+
+import json
+import signal
+import threading
+import time
+import traceback
+from unittest import mock
+
+import pytest
+
+from ckptfs._manager.roll_call import RollCall
+from ckptfs._runtime import waiting
+from ckptfs._runtime.group import join_group
+from ckptfs._runtime.meeting import Operation
+from ckptfs._runtime.service import Keys
+from ckptfs.errors import ProcessError, StorageError
+from tests.support.simulated_job import Job, coordination_service
+
+CASES = {}
+SIZE = 6
+
+
+def case(function):
+    CASES[function.__name__] = function
+    return function
+
+
+def results(futures):
+    return [future.result(60) for future in futures]
+
+
+def failures(futures):
+    return [str(future.exception(60)) for future in futures]
+
+
+def until(condition):
+    deadline = time.monotonic() + 60
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
+
+
+def decide(me, step=0, action=sum, **options):
+    return join_group(Operation("save", [step]), **options).by_leader(action, me)
+
+
+def is_in_step(job):
+    return results(job.start(lambda me: decide(me, 99))) == [sum(range(SIZE))] * SIZE
+
+
+def calls_in_half_a_second(job):
+    before = job.calls.total()
+    time.sleep(0.5)
+    return job.calls.total() - before
+
+
+def waits_quietly(job, program):
+    done = threading.Event()
+    futures = job.start(lambda me: program(me, done.wait))
+    try:
+        until(lambda: len(waiting._calls.get().open) >= SIZE - 1)
+        assert any(calls_in_half_a_second(job) == 0 for _ in range(20))  # Polling made 30.
+    finally:
+        done.set()
+    assert results(futures) == [sum(range(SIZE))] * SIZE
+    assert job.timed_out == 0
+
+
+@case
+def waiting_for_a_late_leader(job):
+    waits_quietly(job, lambda me, work: (me == 0 and work(), decide(me))[1])
+
+
+@case
+def waiting_for_a_late_follower(job):
+    waits_quietly(job, lambda me, work: (me == 2 and work(), decide(me))[1])
+
+
+@case
+def waiting_for_a_busy_follower(job):
+    def program(me, work):
+        group = join_group(Operation("save"))
+        with group.taking_part():
+            if me == 2:
+                work()
+            return group.decide(sum, me)
+
+    waits_quietly(job, program)
+
+
+@case
+def only_the_follower_that_is_waited_for_beats_and_its_death_is_noticed(job):
+    done = threading.Event()
+
+    def program(me):
+        group = join_group(Operation("save"), timeout=3)
+        with group.taking_part():
+            if me in (2, 3):
+                done.wait()
+            group.decide(len)
+
+    def beats(me):
+        return [job.client.key_value_try_get(k) for k in job.stored_keys() if f"alive/{me}" in k]
+
+    futures = job.start(program)
+    try:
+        until(lambda: all(map(beats, range(SIZE))))
+        before = list(map(beats, range(SIZE)))
+        time.sleep(3.5)
+        assert [me for me in range(SIZE) if beats(me) != before[me]] == [0, 2]
+        assert not any(future.done() for future in futures)
+        job.dead.add(2)
+    finally:
+        done.set()
+    texts = failures(futures)
+    assert all("process 2 has been silent" in texts[me] for me in range(SIZE) if me != 2)
+    job.client.key_value_delete("ckptfs")  # The dead never leave.
+
+
+@case
+def a_failure_follows_the_messages_before_it(job):
+    def program(me):
+        group, heard = join_group(Operation("save")), []
+        with pytest.raises(StorageError) as caught, group.taking_part():
+            heard.append(group.broadcast("first"))
+            heard.append(group.gather(b""))
+            if me == 3:
+                raise StorageError("full")
+            group.decide(len)
+        return heard, str(caught.value)
+
+    for me, (heard, text) in enumerate(results(job.start(program))):
+        assert heard == ["first", [] if me else [b""] * SIZE]
+        assert text == ("full" if me == 3 else "process 3 failed: StorageError: full")
+
+
+@case
+def an_absent_follower_leaves_no_keys(job):
+    def program(me):
+        if me == 0:
+            until(lambda: sum(key.endswith("/request") for key in job.stored_keys()) == SIZE - 2)
+        decide(me, timeout=60 if me else 0.3)
+
+    assert all("process 5 did not join" in text for text in failures(job.start(program, range(5))))
+    assert job.stored_keys() == [] and is_in_step(job)
+
+
+@case
+def an_absent_leader_tidies_up_when_it_comes(job):
+    futures = job.start(lambda me: decide(me, timeout=0.2), range(1, SIZE))
+    assert all("process 0 did not join" in text for text in failures(futures))
+    assert is_in_step(job)
+
+
+@case
+def a_follower_that_is_ahead_is_caught_up_with(job):
+    ahead = job.start(lambda me: decide(me, 99), [1])
+    texts = failures(job.start(lambda me: decide(me, 1), [0]))
+    assert "process 1 called save of step 99 while process 0 called save of step 1" in texts[0]
+    rest = job.start(lambda me: decide(me, 99), [0, *range(2, SIZE)])
+    assert results(ahead + rest) == [sum(range(SIZE))] * SIZE
+
+
+def interrupted(job, program, is_ready):
+    """Runs the program as process 1, and presses Ctrl-C while it waits."""
+
+    def press():
+        until(is_ready)
+        time.sleep(0.2)
+        signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+
+    threading.Thread(target=press).start()
+    with pytest.raises(KeyboardInterrupt):
+        job.run(1, program)
+
+
+@case
+def ctrl_c_before_the_meeting(job):
+    interrupted(job, decide, lambda: waiting._calls.get().open)
+    assert not waiting._calls.get().open and is_in_step(job)
+
+
+@case
+def ctrl_c_does_not_disturb_the_others_who_wait(job):
+    working, done = threading.Event(), threading.Event()
+
+    def program(me):
+        return decide(me, action=lambda _: working.set() or done.wait())
+
+    others = job.start(program, [0, *range(2, SIZE)])
+    interrupted(job, program, working.is_set)
+    done.set()
+    assert results(others) == [True] * (SIZE - 1)
+
+
+@case
+def ctrl_c_as_the_answer_comes_is_told_to_all(job):
+    group = job.run(1, lambda _: join_group(Operation("save", [0])))
+    others = job.start(decide, [0, *range(2, SIZE)])
+    until(lambda: any(key.endswith("/requests/1/0/0") for key in job.stored_keys()))
+    with (
+        mock.patch.object(group._guest, "wait", side_effect=KeyboardInterrupt),
+        pytest.raises(KeyboardInterrupt),
+    ):
+        job.run(1, lambda _: group.by_leader(sum))
+    assert all("process 1 failed: KeyboardInterrupt" in text for text in failures(others))
+
+
+@case
+def two_threads_of_each_process_run_operations_side_by_side(job):
+    def program(kind):
+        return lambda me: [
+            join_group(Operation(kind, [step])).by_leader(sum, step) for step in range(10)
+        ]
+
+    # How long two different calls may stand apart is not what is tested.
+    with mock.patch("ckptfs._runtime.meeting._REORDERING_SECONDS", 60):
+        futures = job.start(program("save")) + job.start(program("mirror"))
+        assert results(futures) == [[step * SIZE for step in range(10)]] * 2 * SIZE
+
+
+@case
+def waiting_works_where_no_thread_can_start(job):
+    with mock.patch.object(waiting, "start_thread", lambda _: None):
+        assert is_in_step(job)
+        assert "did not join" in failures(job.start(lambda me: decide(me, timeout=0.2), [0]))[0]
+    assert job.timed_out == 0
+
+
+@case
+def a_daemon_thread_makes_no_call_once_the_program_exits(job):
+    outcome = []
+
+    def program(me):
+        with pytest.raises(ProcessError, match="exiting"):
+            decide(me)
+        outcome.append(job.calls.total())
+
+    thread = threading.Thread(target=job.run, args=[1, program], daemon=True)
+    thread.start()
+    until(lambda: waiting._calls.get().open)
+    try:
+        waiting._end_calls()
+        calls = job.calls.total()
+        thread.join(60)
+        assert outcome == [calls]
+    finally:
+        waiting._calls.get().is_exiting = False
+        job.client.key_value_delete("ckptfs")
+
+
+class Managers:
+    def __init__(self, me):
+        self.me, self.lock, self.is_looking, self.verdicts = me, threading.RLock(), True, []
+        self.roll_call = RollCall(self, lambda: self.is_looking)
+
+    def reason_to_call(self):
+        notice = self.is_looking and Keys("").get("RECEIVED_PREEMPTION_NOTICE")
+        return "stop" if notice and not self.verdicts else None
+
+    def report(self):
+        return {"step": self.me}, {}
+
+    def judge(self, reason, reports):
+        return {reason: sum(own["step"] for own, _ in reports)}
+
+    def obey(self, reason, verdict):
+        self.verdicts.append(verdict)
+
+
+def all_agree_after_a_notice(job, managers):
+    job.client.key_value_set("RECEIVED_PREEMPTION_NOTICE", "now")
+    until(lambda: all(each.verdicts for each in managers))
+    assert [each.verdicts for each in managers] == [[{"stop": sum(range(SIZE))}]] * len(managers)
+    job.exit([each.me for each in managers])
+    job.client.key_value_delete("ckptfs/roll")  # Those who start later catch up from these.
+
+
+@case
+def one_process_looks_for_sigterm_for_all(job):
+    managers = [job.run(me, Managers) for me in range(SIZE)]
+    until(lambda: len(waiting._calls.get().open) == SIZE)
+    time.sleep(0.2)
+    before = job.calls.copy()
+    until(lambda: job.calls[0] > before[0] + 5)
+    assert all(job.calls[me] <= before[me] + 1 for me in range(1, SIZE))
+    all_agree_after_a_notice(job, managers)
+
+
+@case
+def the_others_look_for_sigterm_when_the_first_stops(job):
+    managers = [job.run(me, Managers) for me in range(SIZE)]
+    managers[0].is_looking = False
+    all_agree_after_a_notice(job, managers)
+
+
+@case
+def the_others_look_for_sigterm_when_the_first_has_left(job):
+    managers = [job.run(me, Managers) for me in range(SIZE)]
+    job.exit([0, 4])
+    all_agree_after_a_notice(job, [each for each in managers if each.me not in (0, 4)])
+
+
+if __name__ == "__main__":
+    with coordination_service() as (client, _):
+        for name, function in CASES.items():
+            try:
+                with Job(client, SIZE) as job:
+                    function(job)
+                    assert job.stored_keys() == []
+                until(lambda: threading.active_count() == 1)
+                print(json.dumps([name, "passed"]))
+            except Exception:
+                print(json.dumps([name, traceback.format_exc()]))
