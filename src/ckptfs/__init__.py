@@ -47,6 +47,7 @@ _LAZY = {
     "CheckpointManager": "_manager.manager",
     "Files": "_model.items",
     "Items": "_model.items",
+    "Mirror": "_manager.mirroring.settings",
     "PerProcess": "_model.items",
     "StepInfo": "_manager.retention",
     "PendingSave": "_writing.background",
@@ -77,6 +78,7 @@ if TYPE_CHECKING:
     from ckptfs._api.stored_array import StoredArray
     from ckptfs._api.verify import verify
     from ckptfs._manager.manager import CheckpointManager
+    from ckptfs._manager.mirroring.settings import Mirror
     from ckptfs._manager.retention import Best, StepInfo
     from ckptfs._model.items import AsTree, Files, Items, PerProcess
     from ckptfs._model.report import Problem, Report
@@ -102,8 +104,8 @@ __all__ = [
     "AlreadyExistsError", "AsTree", "BackendError", "Best", "Buffer", "Capabilities", "Checkpoint",
     "CheckpointError", "CheckpointManager", "CkptfsError", "CorruptCheckpointError", "Entry",
     "Event", "Files", "IncompleteCheckpointError", "InvalidArgumentError", "InvalidKeyError",
-    "InvalidUrlError", "Items", "Layer", "Location", "LockedError", "NotACheckpointError",
-    "NotFoundError", "OutOfRangeError", "Parts", "PendingSave", "PerProcess",
+    "InvalidUrlError", "Items", "Layer", "Location", "LockedError", "Mirror",
+    "NotACheckpointError", "NotFoundError", "OutOfRangeError", "Parts", "PendingSave", "PerProcess",
     "PermissionDeniedError", "Problem", "ProcessError", "Report", "StepInfo", "Storage",
     "StorageError", "StoredArray", "SupersededError", "TransientError", "TreeMismatchError",
     "UnsupportedError", "UnsupportedLeafError", "Url", "cleanup", "copy", "delete", "export",

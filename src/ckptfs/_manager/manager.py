@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import datetime
-import math
 import time
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -11,11 +10,10 @@ from dataclasses import replace
 from typing import Any
 
 from ckptfs._chunks.reader import DEFAULT_MEMORY_BUDGET
-from ckptfs._commit.delete import check_deletable, delete
 from ckptfs._commit.steps import StandardNameFormat
 from ckptfs._formats.base import Kind, Selection
 from ckptfs._formats.detect import find
-from ckptfs._manager import run_metadata
+from ckptfs._manager.amendments import Amendments, Change
 from ckptfs._manager.calls import Calls, step_number
 from ckptfs._manager.following import Follower
 from ckptfs._manager.items import (
@@ -23,6 +21,9 @@ from ckptfs._manager.items import (
     plain_metrics,
     read_state,
 )
+from ckptfs._manager.mirroring.settings import Mirror
+from ckptfs._manager.mirroring.tiers import MirroredTiers
+from ckptfs._manager.relay import Relay
 from ckptfs._manager.resuming import LatestStep, confirm_one_run, earlier_work
 from ckptfs._manager.retention import Best, Retention, StepInfo
 from ckptfs._manager.run import Run
@@ -31,7 +32,8 @@ from ckptfs._manager.saving import Keeper
 from ckptfs._manager.schedule import Schedule
 from ckptfs._manager.tenure import Tenure
 from ckptfs._manager.tidying import Tidier
-from ckptfs._model.arguments import check_choice, check_function, to_seconds
+from ckptfs._manager.tiers import Search, Tiers
+from ckptfs._model.arguments import check_choice, check_function, check_positive, to_seconds
 from ckptfs._model.tree import PyTree
 from ckptfs._progress import Progress
 from ckptfs._reading.load import LoadOptions, load_selection
@@ -40,6 +42,7 @@ from ckptfs._runtime.team import Team
 from ckptfs._storage import events
 from ckptfs._storage.folder import Folder
 from ckptfs._storage.location import Location, Where, locate, release
+from ckptfs._writing.increment import FULL_EVERY, Increment
 from ckptfs._writing.items import check_item_name
 from ckptfs._writing.plan import check_options
 from ckptfs.errors import InvalidArgumentError, NotFoundError
@@ -67,6 +70,9 @@ class CheckpointManager:
       on_event: Is given an `Event` for each save, load, deletion and retry, on any thread.
       state_name: The item that holds the tree.
       allow_unmarked: Count Orbax's steps without a marker. Retention never deletes those.
+      incremental: Clone what is unchanged from the newest step, as `ckptfs.save` does from `base`.
+      full_every: With `incremental`, write everything once in so many saves.
+      mirror: A second place, to which steps are copied in the background.
       compression, layout, memory_budget, progress, alone, timeout: As for `ckptfs.save`.
     """
 
@@ -94,6 +100,9 @@ class CheckpointManager:
         if_busy: str = "wait",
         on_event: Callable[[events.Event], object] | None = None,
         progress: Progress = None,
+        incremental: bool = False,
+        full_every: int = FULL_EVERY,
+        mirror: Mirror | None = None,
     ) -> None:
         schedule = Schedule(save_every, save_interval, save_when)
         retention = Retention(keep_last, keep_every, keep_best, keep)
@@ -101,15 +110,23 @@ class CheckpointManager:
         check_choice("on_preemption", on_preemption, "exit", "continue", None)
         check_choice("if_busy", if_busy, "wait", "skip")
         check_function("on_event", on_event)
+        check_choice("incremental", incremental, False, True)
+        check_positive("full_every", full_every or 0)
         self.root: Location = locate(root)
-        self._options = check_options(
-            self.root, False, compression, layout, memory_budget, progress, timeout
+        self._options = replace(
+            check_options(self.root, False, compression, layout, memory_budget, progress, timeout),
+            increment=Increment(None, full_every) if incremental else None,
         )
         name_format = StandardNameFormat(step_prefix, step_digits)
         self._run = run = Run(Folder(self.root), name_format, allow_unmarked)
-        self._keeper = Keeper(run, Tenure(run), Tidier(run, retention), set(), set())
         self._where, self._state_name, self._best = root, state_name, keep_best
         self._calls = Calls(self.root, alone, timeout, events.Audience(on_event))
+        tenure = Tenure(run)
+        own = Keeper(run, tenure, Tidier(run, retention), Relay(Amendments(run, tenure.has_mirror)))
+        self._tiers = (
+            Tiers(own) if mirror is None else MirroredTiers(own, mirror, self._calls, self._options)
+        )
+        self._keeper = self._tiers.keeper
         habits = Habits(schedule, state_name, on_preemption, skips=if_busy == "skip")
         self._saver = Saver(self._keeper, self._calls, self._options, habits)
         self._followers: set[Follower] = set()
@@ -175,13 +192,16 @@ class CheckpointManager:
                 with events.measured("loaded", found.source.folder.location) as tally:
                     return self._load(found, target, options, tally, team)
 
-            if steps:
+            def load_step(run: Run) -> PyTree:
                 with events.about_step(steps[0]), Team(group, together) as team:
-                    return load(find(self._run.folder_of(steps[0]), allow_unmarked), team)
-            search = LatestStep(self._run, group, self._keeper.damaged, fallback, allow_unmarked)
+                    return load(find(run.folder_of(steps[0]), allow_unmarked), team)
+
+            if steps:
+                return self._tiers.read(steps[0], load_step)
+            search = LatestStep(self._tiers, group, Search(fallback, allow_unmarked))
             if loaded := search.load(load, together):
                 return loaded.value
-            sign = group.decide(lambda _: earlier_work(self._run, NotFoundError))
+            sign = group.decide(lambda _: earlier_work(self._tiers, NotFoundError))
         raise NotFoundError(sign or f"{self.root} has no committed step")
 
     def resume(
@@ -212,15 +232,16 @@ class CheckpointManager:
                     return setters, self._load(found, state, options, tally, team)
 
             def take_over(_: object) -> str | None:
-                self._keeper.tenure.take_over()
-                return None if loaded else earlier_work(self._run, InvalidArgumentError)
+                self._tiers.take_over()
+                return None if loaded else earlier_work(self._tiers, InvalidArgumentError)
 
-            search = LatestStep(self._run, group, self._keeper.damaged, fallback, allow_unmarked)
+            search = LatestStep(self._tiers, group, Search(fallback, allow_unmarked, resumes=True))
             loaded = search.load(load, together)
             for set_state in loaded.value[0] if loaded else ():
                 set_state()
             if sign := group.decide(take_over):
                 warnings.warn(f"starting from step 0: {sign}", stacklevel=2)
+            self._tiers.resumed(group)
         return (loaded.step + 1, loaded.value[1]) if loaded else (0, state)
 
     def follow(
@@ -256,24 +277,26 @@ class CheckpointManager:
         with self._calls.together("set_metrics", number := step_number(step)) as group:
             values = plain_metrics(metrics)
             confirm_one_run(self._run, group)
-            group.decide(lambda _: self._run.set_metrics(number, values))
+            group.decide(lambda _: self._tiers.set_metrics(number, values))
 
     def delete(self, step: int) -> None:
         """Deletes one step, with all that is in its folder. Does nothing if there is none."""
         number = step_number(step)
-        self._delete("delete", number, lambda: [(number, self._run.folder_of(number))])
+        self._delete(Change.DELETE, number, lambda: [(number, self._run.folder_of(number))])
 
     def rewind(self, step: int) -> None:
         """Deletes every step after `step`, so that the run can go on from there."""
         number = step_number(step, lowest=-1)
         self._saver.leave_seat()
-        self._delete("rewind", number, lambda: [s[:2] for s in self._run.steps() if s[0] > number])
+        self._delete(
+            Change.REWIND, number, lambda: [s[:2] for s in self._run.steps() if s[0] > number]
+        )
 
     def steps(self, *, in_flight: bool = False) -> list[int]:
         """The committed steps, oldest first; with `in_flight`, also the one being saved."""
         saving = self.saving if in_flight else None  # Asked first, since it may commit meanwhile.
         with self._calls.observed():
-            numbers = {found.number for found in self._run.steps()}
+            numbers = self._tiers.steps()
         return sorted(numbers if saving is None else numbers | {saving})
 
     @property
@@ -284,17 +307,16 @@ class CheckpointManager:
     def metadata(self) -> dict[str, Any] | None:
         """The metadata of the run as a whole, or None."""
         with self._calls.observed():
-            return run_metadata.read(self._run.root)
+            return self._tiers.metadata()
 
     def set_metadata(self, metadata: dict[str, Any]) -> None:
         """Stores JSON about the run as a whole, in place of any that is there."""
         with self._calls.together("set_metadata") as group:
-            group.decide(lambda _: run_metadata.write(self._run.root, metadata))
+            group.decide(lambda _: self._tiers.set_metadata(metadata))
 
     def latest_step(self) -> int | None:
         with self._calls.observed():
-            found, _ = self._run.latest()
-        return found.number if found else None
+            return self._tiers.latest_step()
 
     def best_step(self) -> int | None:
         """The best committed step by the metric of `keep_best`, or None if no step has it."""
@@ -305,16 +327,18 @@ class CheckpointManager:
 
     def metrics(self, step: int) -> Any:
         """The metrics saved with a step or set later, or None."""
+        number = step_number(step)
         with self._calls.observed():
-            folder = self._run.folder_of(step_number(step))
-            return find(folder, self._run.allow_unmarked).source.metrics
+            return self._tiers.read(
+                number, lambda run: find(run.folder_of(number), run.allow_unmarked).source.metrics
+            )
 
     def location(self, step: int) -> Location:
         """Where a step is, or would be, saved."""
         return self._run.folder_of(step_number(step)).location
 
     def close(self) -> None:
-        """Waits for the save under way, and raises its failure."""
+        """Waits for the save under way, and raises its failure. Also waits for the mirror."""
         self._close(is_failing=False)
 
     def __enter__(self) -> CheckpointManager:
@@ -325,7 +349,13 @@ class CheckpointManager:
 
     def _close(self, is_failing: bool) -> None:
         try:
-            self.wait()
+            try:
+                self.wait()
+            finally:
+                if not self._saver.has_pending:
+                    self._keeper.relay.close()
+            if not is_failing:
+                self._keeper.relay.check()
         except BaseException:
             is_failing = True
             raise
@@ -336,27 +366,22 @@ class CheckpointManager:
                 release(self.root, self._where)
             self._saver.close(is_failing)
 
-    def _delete(self, verb: str, step: int, choose: Callable[[], list[tuple[int, Folder]]]) -> None:
+    def _delete(
+        self, change: Change, step: int, choose: Callable[[], list[tuple[int, Folder]]]
+    ) -> None:
         def delete_all(_: object) -> None:
             self._keeper.tenure.check_if_writer(self._run.survey())
             chosen = dict(choose())
             for follower in [each for each in self._followers if each.held in chosen]:
                 follower.release()
-            for folder in chosen.values():
-                check_deletable(folder)
-            for number, folder in reversed(chosen.items()):
-                self._run.forget(folder.name)
-                self._keeper.deleted.add(number)
-                with events.about_step(number):
-                    delete(folder)
-            if verb == "rewind":
-                self._keeper.reopen(self._run.survey(), step, math.inf)
+            self._keeper.delete(change, step, chosen)
 
-        with self._calls.together(verb, step) as group:
+        with self._calls.together(change.value, step) as group:
             self.wait()
             self._saver.stopped_at = None
             confirm_one_run(self._run, group)
             group.decide(delete_all)
+            self._keeper.relay.rouse(group)
 
     def _load_options(self, given: dict[str, Any]) -> tuple[bool, LoadOptions]:
         own = {"memory_budget": self._options.memory_budget, "progress": self._options.progress}

@@ -16,6 +16,7 @@ from ckptfs._commit.steps import Step, step_of
 from ckptfs._formats.base import Selection
 from ckptfs._formats.detect import find
 from ckptfs._manager.run import Run
+from ckptfs._manager.tiers import Search, Tiers
 from ckptfs._runtime.group import Group
 from ckptfs._runtime.team import DifferentCheckpointsError, Team
 from ckptfs._storage import events
@@ -43,24 +44,21 @@ class Loaded(NamedTuple, Generic[T]):
 
 
 class LatestStep:
-    """One search, inside `group.taking_part`. Adds the steps that it passes over to `damaged`."""
+    """One search, inside `group.taking_part`. Tells `tiers` of any damage that it meets."""
 
-    def __init__(
-        self, run: Run, group: Group, damaged: set[int], fallback: bool, allow_unmarked: bool
-    ) -> None:
-        self._run, self._group, self._damaged = run, group, damaged
-        self._fallback, self._allow_unmarked = fallback, allow_unmarked
-        self._passed: dict[int, str] = {}
-        self._chosen: Step | None = None
+    def __init__(self, tiers: Tiers, group: Group, search: Search) -> None:
+        self._tiers, self._run, self._group, self._search = tiers, tiers.run(), group, search
+        self._passed: dict[tuple[int, int], str] = {}
+        self._chosen: tuple[int, Step] | None = None
 
     def load(self, load: Callable[[Selection, Team], T], together: bool | None) -> Loaded[T] | None:
         tries = 0
         while (choice := self._group.decide(self._choose) or self._ask_the_others()) is not None:
-            number, name = choice
+            tier, number, name = choice
             error: Exception | None = None
             try:
                 with events.about_step(number), Team(self._group, together) as team:
-                    found = find(self._run.root / name, self._allow_unmarked)
+                    found = find(self._tiers.run(tier).root / name, self._search.allow_unmarked)
                     value = load(found, team)
                 outcome = ["loaded", digest(found.source.status.marker or b"")]
             except CorruptCheckpointError as damage:
@@ -71,7 +69,10 @@ class LatestStep:
             if verdict == "loaded":
                 return Loaded(number, value)
             if verdict == "damaged":
-                self._pass_over(number, text, error)
+                self._tiers.note_damage(tier)
+                raise CorruptCheckpointError(text) from error
+            if verdict == "passed":
+                self._pass_over(tier, number, text)
             elif verdict == "absent" or (tries := tries + 1) == _MOST_TRIES:
                 if error:
                     raise error
@@ -81,19 +82,19 @@ class LatestStep:
             raise CorruptCheckpointError(f"no step of {self._run.root} is intact: {first}")
         return None
 
-    def _choose(self, _: object) -> tuple[int, str] | None:
-        found, above = self._run.latest(self._passed, self._allow_unmarked)
-        # A run is never started afresh beside Orbax's unmarked steps. Loading one explains why.
-        unmarked = (s for s in above if s.status.state is State.UNMARKED and not self._passed)
-        self._chosen = found = found or next(unmarked, None)
-        return (found.number, found.folder.name) if found else None
+    def _choose(self, _: object) -> tuple[int, int, str] | None:
+        self._chosen = self._tiers.latest(self._search, self._passed)
+        if self._chosen is None:
+            return None
+        tier, step = self._chosen
+        return tier, step.number, step.folder.name
 
     def _ask_the_others(self) -> Any:
         """A leader with no step may merely lack the mount, or have a typing error in its path."""
         if self._passed or self._group.size == 1:
             return None
 
-        def look_again(others_see_one: list[bool]) -> tuple[int, str] | None:
+        def look_again(others_see_one: list[bool]) -> tuple[int, int, str] | None:
             if any(others_see_one):
                 return self._choose(None) or self._refuse(None)
             return None
@@ -102,7 +103,7 @@ class LatestStep:
 
     def _judge(self, outcomes: list[Any]) -> tuple[str, str]:
         assert self._chosen
-        number, folder, before = self._chosen
+        tier, (number, folder, before) = self._chosen
         if all(outcome == outcomes[0] for outcome in outcomes) and outcomes[0][0] == "loaded":
             return "loaded", ""
         now = inspect(folder)
@@ -111,25 +112,19 @@ class LatestStep:
         # Each process reads only its own shards, so only some may have met the damage.
         if (damage := next((text for kind, text in outcomes if kind == "damaged"), None)) is None:
             return "absent", ""
-        if self._fallback:
-            return "damaged", damage
-        older = (s for s in self._run.newest_first(self._run.survey()) if s.number < number)
-        good = next((s.number for s in older if self._counts(s) and _is_good(s.folder)), None)
+        if self._tiers.may_pass_over(self._search, tier, number):
+            return "passed", damage
+        older = self._tiers.older(self._search, number)
+        good = next((step.number for step in older if _is_good(step.folder)), None)
         advice = f"The newest good step is {good}; fallback=True loads it"
         advice = "No earlier step is intact" if good is None else advice
         return "damaged", f"step {number} is damaged: {damage}. {advice}"
 
-    def _counts(self, step: Step) -> bool:
-        return self._run.counts(step, self._allow_unmarked)
-
-    def _pass_over(self, number: int, text: str, error: Exception | None) -> None:
-        if not self._fallback:
-            raise CorruptCheckpointError(text) from error
-        warnings.warn(
-            f"passing over damaged step {number} of {self._run.root}: {text}", stacklevel=4
-        )
-        self._passed[number] = text
-        self._damaged.add(number)
+    def _pass_over(self, tier: int, number: int, text: str) -> None:
+        root = self._tiers.run(tier).root
+        warnings.warn(f"passing over damaged step {number} of {root}: {text}", stacklevel=4)
+        self._passed[tier, number] = text
+        self._tiers.note_damage(tier, number)
 
     def _refuse(self, _: object) -> NoReturn:
         raise _different_runs(self._run)
@@ -160,8 +155,12 @@ def _is_good(folder: Folder) -> bool:
         return False
 
 
-def earlier_work(run: Run, refusal: type[CkptfsError]) -> str | None:
-    """For a run with no step: what in it looks like one. Raises if the root is no run at all."""
+def earlier_work(tiers: Tiers, refusal: type[CkptfsError]) -> str | None:
+    """For a run with no step: what in it looks like one. Raises if a root is no run at all."""
+    return next(filter(None, [_earlier_work(run, refusal) for run in tiers.runs()]), None)
+
+
+def _earlier_work(run: Run, refusal: type[CkptfsError]) -> str | None:
     root, listing = run.root, run.survey()
     if not listing.children and root.is_file():
         raise refusal(f"{root} is a file, not the folder of a run")

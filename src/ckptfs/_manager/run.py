@@ -47,13 +47,16 @@ class _Remembered(NamedTuple):
 
 class Run:
     def __init__(self, root: Folder, name_format: NameFormat, allow_unmarked: bool) -> None:
-        self.root, self._format, self.allow_unmarked = root, name_format, allow_unmarked
+        self.root, self.name_format, self.allow_unmarked = root, name_format, allow_unmarked
         self._remembered: dict[str, _Remembered] = {}
 
     def survey(self) -> Listing:
         listing = Listing({}, {}, [], self.root.children())
         parsed = (
-            (self._format.parse_name(child.removesuffix("/").partition(names.TMP_SUFFIX)[0]), child)
+            (
+                self.name_format.parse_name(child.removesuffix("/").partition(names.TMP_SUFFIX)[0]),
+                child,
+            )
             for child in listing.children
         )
         for number, child in sorted(each for each in parsed if each[0] is not None):
@@ -114,7 +117,7 @@ class Run:
         )
 
     def usual_folder(self, step: int) -> Folder:
-        return self.root / self._format.build_name(step)
+        return self.root / self.name_format.build_name(step)
 
     def folder_of(self, step: int) -> Folder:
         """Where a step is, even under other padding, or else where it would go."""

@@ -13,9 +13,10 @@ from ckptfs._manager.items import (
     stored_alike,
 )
 from ckptfs._manager.preemption import Seat, Urge, board
-from ckptfs._manager.saving import Keeper, StepJob
+from ckptfs._manager.saving import Destination, Keeper, StepJob
 from ckptfs._manager.schedule import Schedule
 from ckptfs._model.tree import PyTree
+from ckptfs._runtime.group import Group
 from ckptfs._writing.background import PendingSave, start, wait_for_saves
 from ckptfs._writing.plan import SaveOptions, own_metadata, plan_save
 from ckptfs.errors import AlreadyExistsError
@@ -59,6 +60,7 @@ class Saver:
         self._foreseen: _Turn | None = None
         self._pending: PendingSave | None = None
         self._last_started = -1
+        self._sightings_told = 0
         if self._on_preemption:
             board.get().unseated.add(self)
 
@@ -142,12 +144,13 @@ class Saver:
             content = step_content(
                 self._state_name, request.tree, request.items, request.metrics, metadata
             )
-            content = replace(stored_alike(content, group), writer=keeper.tenure.note_for_step())
+            writer = keeper.tenure.note_for_step() | keeper.relay.note_for_step(step)
+            content = replace(stored_alike(content, group), writer=writer)
             plan = plan_save(folder, content, self._options, group).snapshot()
-            name, replaces = group.decide(lambda _: keeper.destination(step, request.overwrite))
-            options = replace(self._options, overwrite=replaces)
-            plan = replace(plan, folder=self._run.root / name, options=options)
-            job = StepJob(plan, group.successor(), step, keeper)
+            destination = self._destination(step, request.overwrite, group)
+            options = destination.applied_to(self._options, self._run)
+            plan = replace(plan, folder=self._run.root / destination.name, options=options)
+            job = StepJob(plan, group.successor(), step, keeper, destination)
             self._schedule.restart()
             if self._seat:
                 board.get().note_save(self._seat, step)
@@ -157,6 +160,19 @@ class Saver:
         with self._calls.observed():
             start(self._pending, request.since)
 
+    def _destination(self, step: int, overwrite: bool, group: Group) -> Destination:
+        keeper = self._keeper
+
+        def decide(has_seen_damage: list[bool]) -> Destination:
+            if any(has_seen_damage[1:]):  # Each process loads only its own shards.
+                keeper.damage.note()
+            return keeper.destination(step, overwrite, self._options)
+
+        sightings = keeper.damage.sightings
+        destination = Destination(*group.decide(decide, sightings > self._sightings_told))
+        self._sightings_told = sightings
+        return destination
+
     def _save_and_stop(self, step: int, request: Request) -> None:
         assert self._seat
         try:
@@ -164,12 +180,15 @@ class Saver:
         except Exception as error:
             _log.error("the save before the one for SIGTERM failed: %s", error)
         failure = None
+        self._keeper.relay.hurry(step)
         try:
             try:
                 self._start(step, request)
             except AlreadyExistsError:
                 if step != self._last_started:
                     raise
+                with self._calls.together("save", step) as group:
+                    self._keeper.relay.rouse(group)
             self.wait()
             self.preempted, self.stopped_at = True, step
             _log.warning("saved step %d of %s after SIGTERM", step, self._run.root)

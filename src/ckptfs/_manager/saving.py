@@ -2,17 +2,25 @@
 
 import contextlib
 import logging
-from dataclasses import dataclass, replace
+import math
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
-from ckptfs._commit.delete import delete, mark_vacant
+from ckptfs._commit.delete import check_deletable, delete, mark_vacant
 from ckptfs._commit.status import State
 from ckptfs._formats.base import METRICS_ITEM
+from ckptfs._manager.amendments import Change
+from ckptfs._manager.damage import Damage
+from ckptfs._manager.relay import Relay, Ticket
 from ckptfs._manager.run import Listing, Run
 from ckptfs._manager.tenure import Tenure
 from ckptfs._manager.tidying import Tidier
 from ckptfs._runtime.group import Group
 from ckptfs._storage import events
+from ckptfs._storage.folder import Folder
 from ckptfs._writing.job import SaveJob
+from ckptfs._writing.plan import SaveOptions
 from ckptfs.errors import (
     AlreadyExistsError,
     CkptfsError,
@@ -23,6 +31,26 @@ from ckptfs.errors import (
 )
 
 _log = logging.getLogger("ckptfs")
+_NOT_EXPIRED = "%s is saved, but older steps could not be removed: %r"
+
+
+class Destination(NamedTuple):
+    """What the leader decides about a save."""
+
+    name: str
+    replaces: bool
+    amends: bool
+    """Whether it takes the place of any step of its number that a mirror has."""
+    base: str | None
+    may_clone: bool
+    sightings: int
+    ticket: Ticket
+
+    def applied_to(self, options: SaveOptions, run: Run) -> SaveOptions:
+        if increment := options.increment:
+            base = None if self.base is None else run.root / self.base
+            increment = replace(increment, base=base, may_clone=self.may_clone)
+        return replace(options, overwrite=self.replaces, increment=increment)
 
 
 @dataclass(frozen=True)
@@ -32,16 +60,57 @@ class Keeper:
     run: Run
     tenure: Tenure
     tidier: Tidier
-    damaged: set[int]
-    """Steps that a fallback passed over. They block no save, and are replaced when reached."""
-    deleted: set[int]
+    relay: Relay
+    damage: Damage = field(default_factory=Damage)
+    deleted: set[int] = field(default_factory=set)
     """Steps that were deleted on request, which other managers may still remember."""
 
-    def destination(self, step: int, overwrite: bool) -> tuple[str, bool]:
-        """Checks that a step may be saved. Returns its name, and whether it replaces one."""
-        run, listing = self.run, self.run.survey()
+    def destination(self, step: int, overwrite: bool, options: SaveOptions) -> Destination:
+        """Checks that a step may be saved."""
+        listing, damage = self.run.survey(), self.damage
         self.tenure.check(listing)
-        replaces, latest = overwrite or step in self.damaged, None
+        replaces, stored = overwrite or step in damage.steps, self._stored(listing, step, overwrite)
+        ticket = self.relay.admit(step, overwrite, stored is not None)
+        sightings, base = damage.sightings, None
+        if options.increment:
+            base, _ = self.run.latest(set(damage.steps))
+        return Destination(
+            name=stored or self.run.usual_folder(step).name,
+            replaces=replaces,
+            amends=overwrite or stored is not None,
+            base=base.folder.name if base else None,
+            may_clone=not damage.is_suspect(base.number if base else None),
+            sightings=sightings,
+            ticket=ticket,
+        )
+
+    def delete(self, change: Change, step: int, chosen: dict[int, Folder]) -> None:
+        """Deletes the steps that were `chosen` for a call of `delete` or `rewind`."""
+        for folder in chosen.values():
+            check_deletable(folder)
+        with self.relay.amendments.making(change, step):
+            for number, folder in reversed(chosen.items()):
+                self.run.forget(folder.name)
+                self.deleted.add(number)
+                with events.about_step(number):
+                    delete(folder)
+        if change is Change.REWIND:
+            self.reopen(self.run.survey(), step, math.inf)
+
+    def expire(self, saved: str, spared: Callable[[Listing], Collection[int]]) -> None:
+        """Applies retention. A failure only leaves more than was asked."""
+        try:
+            self.tenure.check(listing := self.run.survey())
+            self.tidier.expire(listing, saved, self.damage.steps, spared(listing))
+        except SupersededError:
+            pass  # The next save says so.
+        except Exception as error:  # The user's `keep` may raise anything.
+            _log.warning(_NOT_EXPIRED, self.run.root / saved, error)
+
+    def _stored(self, listing: Listing, step: int, overwrite: bool) -> str | None:
+        """The name of the step that a save would replace."""
+        run, damaged = self.run, self.damage.steps
+        replaces, latest = overwrite or step in damaged, None
         for name, number in reversed(listing.numbers.items()):
             if number < step:
                 break
@@ -53,17 +122,17 @@ class Keeper:
                         f"{run.root / name} exists; overwrite=True replaces it"
                     )
                 if overwrite or latest is None:
-                    return name, True
-            elif number not in self.damaged:
+                    return name
+            elif number not in damaged:
                 latest = number
         if latest is not None:
             raise InvalidArgumentError(
                 f"cannot save step {step}: {run.root} is already at step {latest}. To go back, "
                 f"first call rewind({step - 1}), which deletes the later steps"
             )
-        if step < max(self.damaged, default=step):
+        if step < max(damaged, default=step):
             self.reopen(listing, step - 1, step)
-        return run.usual_folder(step).name, replaces
+        return None
 
     def reopen(self, listing: Listing, after: int, last: float) -> None:
         """Going back means saving expired steps again, whose folders may hold the user's files."""
@@ -72,10 +141,17 @@ class Keeper:
                 mark_vacant(self.run.root / name)
 
 
+def group_after_job(group: Group) -> Group:
+    """The first successor that a `StepJob` leaves alone: it may confer, and then try again."""
+    return group.successor().successor().successor()
+
+
 @dataclass(frozen=True)
 class StepJob(SaveJob):
     step: int
     keeper: Keeper
+    destination: Destination
+    _amending: contextlib.ExitStack = field(default_factory=contextlib.ExitStack, kw_only=True)
 
     def run(self) -> None:
         with events.about_step(self.step):
@@ -87,7 +163,8 @@ class StepJob(SaveJob):
                     raise
                 _log.warning("removed abandoned saves, and will try again after: %s", error)
                 SaveJob.run(replace(self, group=conference.successor()))
-        self.keeper.damaged.discard(self.step)
+        self.keeper.damage.note_save(self.step, self.destination.sightings)
+        self.keeper.relay.saved(self.step, self.destination.ticket, group_after_job(self.group))
         if self.group.index == 0:
             with events.in_background(0.0):
                 self._expire()
@@ -95,9 +172,10 @@ class StepJob(SaveJob):
     def lead(self) -> int:
         folder = self.plan.folder
         self.keeper.tidier.make_room(self.keeper.run.survey(), folder.name)
-        if self.plan.options.overwrite and folder.is_link():
-            delete(folder)  # What it leads to is not this run's to replace.
-        return super().lead()
+        with self._amending:
+            if self.plan.options.overwrite and folder.is_link():
+                delete(folder)  # What it leads to is not this run's to replace.
+            return super().lead()
 
     def _has_made_room(self, error: Exception, group: Group) -> bool:
         """A full disk or quota gives a plain `StorageError`, which all processes have by now."""
@@ -110,6 +188,9 @@ class StepJob(SaveJob):
 
     def before_commit(self) -> None:
         self.keeper.tenure.check(self.keeper.run.survey())  # Writing may have taken hours.
+        if self.destination.amends:
+            amendments = self.keeper.relay.amendments
+            self._amending.enter_context(amendments.making(Change.REPLACE, self.step))
 
     def _expire(self) -> None:
         keeper, folder = self.keeper, self.plan.folder
@@ -117,9 +198,6 @@ class StepJob(SaveJob):
             is_again = self.plan.options.overwrite or self.step in keeper.deleted
             if is_again and METRICS_ITEM in self.plan.content.json_items:
                 keeper.run.announce_change(folder.name)
-            keeper.tenure.check(listing := keeper.run.survey())
-            keeper.tidier.expire(listing, folder.name, keeper.damaged)
-        except SupersededError:
-            pass  # The next save says so.
-        except Exception as error:  # The user's `keep` may raise anything.
-            _log.warning("%s is saved, but older steps could not be removed: %r", folder, error)
+        except CkptfsError as error:
+            return _log.warning(_NOT_EXPIRED, folder, error)
+        keeper.expire(folder.name, keeper.relay.spared)

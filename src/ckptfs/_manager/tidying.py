@@ -70,15 +70,18 @@ class Tidier:
 
         return any(self._run.root.map(clear, sorted({*unsettled, *listing.temporary})))
 
-    def expire(self, listing: Listing, saved: str, damaged: Collection[int]) -> None:
+    def expire(
+        self, listing: Listing, saved: str, damaged: Collection[int], spared: Collection[int]
+    ) -> None:
         self._run.forget(saved)
         self._whole = {*self._whole, saved} & listing.folders.keys()
         others = listing.folders.keys() - {saved}
         self._not_steps = {name: n + 1 for name, n in self._not_steps.items() if name in others}
         self._stuck &= listing.folders.keys()
         removed, outages = [], 0
+        expired = [n for n in self._expired(listing, damaged) if listing.folders[n] not in spared]
         # Those that failed before go last, so that an outage cannot be blamed on them.
-        for name in sorted(self._expired(listing, damaged), key=self._stuck.__contains__):
+        for name in sorted(expired, key=self._stuck.__contains__):
             folder = self._run.root / name
             if folder.is_on_mounted_bucket:
                 # A mounted bucket may not list the other processes' files yet, so they would stay.

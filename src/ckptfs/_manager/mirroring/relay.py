@@ -1,0 +1,210 @@
+"""The loop's side of a mirror, and what its thread does on each process."""
+
+import contextlib
+import logging
+import math
+import time
+import traceback
+from dataclasses import replace
+from typing import Any
+
+from ckptfs._manager.amendments import Amendments, standing
+from ckptfs._manager.calls import Calls
+from ckptfs._manager.mirroring.copier import Copier
+from ckptfs._manager.mirroring.copy_job import copy_step
+from ckptfs._manager.mirroring.courier import Courier
+from ckptfs._manager.mirroring.crew import Crew
+from ckptfs._manager.mirroring.shelf import Shelf
+from ckptfs._manager.relay import Relay, Ticket
+from ckptfs._manager.run import Listing
+from ckptfs._manager.saving import Keeper
+from ckptfs._model.documents import JsonValue
+from ckptfs._runtime.group import Group
+from ckptfs._storage import events
+from ckptfs._storage.forks import ProcessLocal
+from ckptfs._writing.plan import SaveOptions
+from ckptfs._writing.scan import Compression
+from ckptfs.errors import (
+    AlreadyExistsError,
+    CkptfsError,
+    InvalidArgumentError,
+    ProcessError,
+    SupersededError,
+)
+
+_log = logging.getLogger("ckptfs")
+_SECONDS_BETWEEN_WARNINGS = 60.0
+
+
+class MirrorRelay(Relay):
+    def __init__(
+        self, own: Keeper, shelf: Shelf, every: int, calls: Calls, options: SaveOptions
+    ) -> None:
+        super().__init__(Amendments(own.run, lambda: True))
+        self._own, self._shelf, self._calls = own, shelf, calls
+        self._options = replace(options, compression=Compression.AS_STORED, progress=self._advance)
+        self._copier = Copier(own, shelf, self.amendments, every, self._options)
+        self._crew = ProcessLocal(lambda: Crew(calls.timeout))
+        self._courier = ProcessLocal(lambda: Courier(self._work, self._give_up, calls.timeout))
+        self.is_training = False
+        """Whether a loop may be running, which is not to wait for the mirror."""
+        self._has_called = self._has_spared = self._was_raised = False
+        self._failure: Exception | None = None
+        self._last_warning = -math.inf
+        self._refusal: CkptfsError | None = None
+        """Why this manager may not go on, which is no outage. The next save raises it."""
+
+    def hurry(self, step: int) -> None:
+        self._copier.urgent.add(step)
+
+    def note_for_step(self, step: int) -> dict[str, JsonValue]:
+        self.is_training = True
+        return {"mirror": "urgent" if step in self._copier.urgent else "usual"}
+
+    def admit(self, step: int, overwrite: bool, is_stored: bool) -> Ticket:
+        if self._refusal:
+            self._refuse(self._refusal)
+        copier = self._copier
+        if not self._has_called:
+            copier.find_urgent()
+        held = copier.held(self.amendments.pending(self._own.run.survey()))
+        if not is_stored and step in held and not overwrite:
+            raise AlreadyExistsError(
+                f"step {step} exists in the mirror {self._shelf}; overwrite=True replaces it"
+            )
+        if not is_stored and step not in held:
+            if step < max(held, default=step):
+                raise InvalidArgumentError(
+                    f"cannot save step {step}: the mirror {self._shelf} is already at step "
+                    f"{max(held)}. To go back, first call rewind({step - 1}), which deletes the "
+                    "later steps"
+                )
+            copier.new_steps.add(step + overwrite)
+        is_news = copier.is_due(step) or overwrite or is_stored or not self._has_called
+        return self._crew.get().issue() if is_news else None
+
+    def saved(self, step: int, ticket: Ticket, group: Group) -> None:
+        if ticket:
+            if group.index == 0 and self._copier.is_due(step):
+                self._copier.waiting.add(step)
+            self._call(ticket, group)
+
+    def spared(self, listing: Listing) -> set[int]:
+        needed = self._copier.needed(listing)
+        self._has_spared = bool(needed)
+        return needed
+
+    def rouse(self, group: Group) -> None:
+        shelf, copier = self._shelf, self._copier
+
+        def news(_: object) -> tuple[Ticket, list[int], object]:
+            self._refusal, self._was_raised = None, False
+            listing = self._own.run.survey()
+            copier.find_urgent()
+            copier.waiting &= set(listing.folders.values())
+            steps = standing(shelf.steps, self.amendments.pending(listing))
+            return self._crew.get().issue(), sorted(steps), shelf.metadata
+
+        ticket, steps, metadata = group.decide(news)
+        if group.index:
+            shelf.steps, shelf.metadata = frozenset(steps), metadata
+        self._call(ticket, group.successor())
+
+    def start_afresh(self) -> None:
+        """On the leader, once `resume` has chosen the newest step of both runs."""
+        self._copier.new_steps.clear()
+
+    def nudge(self) -> None:
+        self._courier.get().wake()
+
+    def close(self) -> None:
+        self.is_training = False
+        self._courier.get().finish()
+        if self._has_spared:
+            with self._calls.observed():
+                self._own.expire("", self.spared)
+        self._shelf.close()
+
+    def check(self) -> None:
+        if (
+            self._refusal
+            and not isinstance(self._refusal, SupersededError)
+            and not self._was_raised
+        ):
+            self._refuse(self._refusal)
+
+    def _refuse(self, refusal: CkptfsError) -> None:
+        self._was_raised = True
+        raise type(refusal)(str(refusal))
+
+    def _call(self, ticket: Ticket, group: Group) -> None:
+        self._has_called = True
+        self._crew.get().take(ticket, group)
+        self._courier.get().wake()
+
+    def _advance(self, done: int, total: int) -> None:
+        self._courier.get().note_progress()
+
+    def _work(self) -> bool:
+        crew = self._crew.get()
+        with self._calls.observed(), events.in_background(0.0):
+            try:
+                self._lead(crew) if crew.is_leader else self._follow(crew)
+            except Exception as error:
+                self._report(error)
+                return False
+        if self._failure and not self._refusal:
+            _log.warning("the mirror %s works again, and has caught up", self._shelf)
+        self._failure, self._last_warning = None, -math.inf
+        return True
+
+    def _lead(self, crew: Crew) -> None:
+        def copy(order: dict[str, Any]) -> None:
+            self._copy(order, crew.order_copy({**order, "held": sorted(self._shelf.steps)}))
+
+        is_done, ticket = False, crew.newest
+        try:
+            while not is_done:
+                self._courier.get().note_progress()
+                ticket = crew.newest
+                is_done = self._copier.round(copy if crew.is_summoned else None)
+        except (SupersededError, InvalidArgumentError) as refusal:
+            self._refusal = refusal.with_traceback(None)
+            _log.error("nothing more is copied to the mirror %s: %s", self._shelf, refusal)
+        crew.order_rest(ticket, {"held": sorted(self._shelf.steps)})
+
+    def _follow(self, crew: Crew) -> None:
+        courier = self._courier.get()
+        while crew.is_summoned and courier.is_busy:
+            order, group = crew.next_order(lambda: courier.is_busy)
+            self._shelf.steps = frozenset(order.get("held", self._shelf.steps))
+            if group:
+                with contextlib.suppress(Exception):  # The leader hears of it, and reports it.
+                    self._copy(order, group)
+
+    def _copy(self, order: dict[str, Any], group: Group) -> None:
+        copy_step(self._own.run, self._shelf, self._options, order, group)
+
+    def _report(self, error: Exception) -> None:
+        traceback.clear_frames(error.__traceback__)  # They hold chunks.
+        self._failure, now = error, time.monotonic()
+        if now - self._last_warning >= _SECONDS_BETWEEN_WARNINGS and self._courier.get().is_busy:
+            self._last_warning = now
+            _log.warning(
+                "the mirror %s has failed, and will be tried again while training goes on: %s",
+                *(self._shelf, error),
+            )
+
+    def _give_up(self) -> None:
+        crew, steps = self._crew.get(), sorted(self._shelf.steps)
+        _log.error(
+            "stopped waiting for the mirror %s, which is NOT UP TO DATE (%s): %s. The next manager "
+            "that resumes %s catches it up",
+            self._shelf,
+            f"its last known step is {steps[-1]}" if steps else "it has no known step",
+            self._failure or "it has stalled, or the wait was interrupted",
+            self._own.run.root,
+        )
+        if crew.is_leader:
+            with contextlib.suppress(ProcessError):
+                crew.order_rest(crew.newest, {"held": steps})

@@ -1,0 +1,47 @@
+"""What a manager tells its mirror, and asks of it. None of this touches the mirror's storage."""
+
+from typing import Any, TypeAlias
+
+from ckptfs._manager.amendments import Amendments
+from ckptfs._manager.run import Listing
+from ckptfs._model.documents import JsonValue
+from ckptfs._runtime.group import Group
+
+Ticket: TypeAlias = Any
+"""JSON from the leader, by which all processes know one call on the mirror."""
+
+
+class Relay:
+    """That of a manager without a mirror. It still leaves notes in a run that has one."""
+
+    def __init__(self, amendments: Amendments) -> None:
+        self.amendments = amendments
+
+    def hurry(self, step: int) -> None:
+        """Makes a step due, because the job is being stopped."""
+
+    def note_for_step(self, step: int) -> dict[str, JsonValue]:
+        """What to record of the step's writer."""
+        return {}
+
+    def admit(self, step: int, overwrite: bool, is_stored: bool) -> Ticket:
+        """On the leader, before a save: raises if the mirror is known to forbid it."""
+
+    def saved(self, step: int, ticket: Ticket, group: Group) -> None:
+        """On every process, after the commit. The group is the mirror's to keep."""
+
+    def spared(self, listing: Listing) -> set[int]:
+        """On the leader: the steps that retention must leave for now."""
+        return set()
+
+    def rouse(self, group: Group) -> None:
+        """On every process, last in an operation after which the mirror may have work to do."""
+
+    def nudge(self) -> None:
+        """On the leader, after a change that it can pass on by itself."""
+
+    def close(self) -> None:
+        """Waits for the mirror."""
+
+    def check(self) -> None:
+        """Raises a mistake that the mirror has brought to light, and which no save has raised."""
