@@ -10,15 +10,20 @@ import sys
 import threading
 import uuid
 
+import numpy as np
+
 import ckptfs
 from tests.promises.outcomes import assert_cleans_up, seen_by_orbax, stored
 from tests.support.backends import files
 from tests.support.gcs_server import GcsServer
 from tests.support.processes import REPOSITORY
+from tests.support.trees import which_version
 
 PLACES = ("local", "local-marker", "gcs")
-WORKLOADS = ("save", "overwrite", "retention")
+WORKLOADS = ("save", "overwrite", "retention", "incremental", "mirror")
 KEEP_LAST = 2
+FROZEN = np.arange(1 << 15)
+"""An item that no step changes, so that incremental saves clone it."""
 
 
 class _FencingServer(GcsServer):
@@ -64,13 +69,17 @@ class Killer:
     def kill_repeatedly(self, place, workload, kills):
         """Each process carries on from what the one before left, with no cleanup between."""
         name = uuid.uuid4().hex
-        root, first = ckptfs.locate(self._url(place, name)), 1
+        root, first, mirrored = ckptfs.locate(self._url(place, name)), 1, 0
         with contextlib.closing(root.storage):
             for _ in range(kills):
                 before = set(files(root))
                 ended, begun = self._kill(place, name, workload, first)
                 found = _CHECKS[workload](root, ended, begun)
                 first = max(filter(None, found.values())) + 1
+                latest = max((n or 0 for key, n in found.items() if "mirror/" in key), default=0)
+                assert latest >= mirrored, f"the mirror has lost step {mirrored}: {found}"
+                self.counts["found the mirror further on"] += latest > mirrored
+                mirrored = latest
                 litter = ckptfs.cleanup(root, older_than=0, dry_run=True)
                 has_claim = any(file.endswith(".claim") for file in files(root).keys() - before)
                 self.counts["kills"] += 1
@@ -134,4 +143,31 @@ def _check_retention(root, ended, begun):
     return found
 
 
-_CHECKS = {"save": _check_saves, "overwrite": _check_overwrites, "retention": _check_retention}
+def _check_frozen(root, found):
+    for name in filter(found.get, found):
+        assert np.array_equal(ckptfs.load(root / name, item="frozen")["w"], FROZEN)
+    return found
+
+
+def _check_increments(root, ended, begun):
+    return _check_frozen(root, _check_retention(root, ended, begun))
+
+
+def _check_mirror(root, ended, begun):
+    found = {tier: _steps(root / tier, begun) for tier in ("fast", "mirror")}
+    own, mirrored = ([*filter(None, steps.values())] for steps in found.values())
+    assert own[-1] in (ended, begun) and len(own) <= KEEP_LAST + 2, own
+    for tier, steps in (("fast", own), ("mirror", mirrored)):
+        assert ckptfs.CheckpointManager(root / tier, on_preemption=None).steps() == steps
+    both = ckptfs.CheckpointManager(root / "fast", mirror=ckptfs.Mirror(root / "mirror"))
+    assert which_version(both.load()) == own[-1]
+    return _check_frozen(root, {f"{t}/{name}": n for t in found for name, n in found[t].items()})
+
+
+_CHECKS = {
+    "save": _check_saves,
+    "overwrite": _check_overwrites,
+    "retention": _check_retention,
+    "incremental": _check_increments,
+    "mirror": _check_mirror,
+}

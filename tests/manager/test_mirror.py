@@ -1,0 +1,354 @@
+"""A run with a mirror that is slow, away or damaged, and a fast tier that is lost."""
+
+import shutil
+import signal
+import threading
+
+import numpy as np
+import pytest
+
+import ckptfs
+from ckptfs._storage.retry import wait_until
+from ckptfs.testing import CountingStorage, StorageWrapper
+from tests.support.backends import FiveMethods, files
+from tests.support.processes import run_python
+from tests.support.trees import version, which_version
+
+
+class Bucket(StorageWrapper):
+    """It can be away, or hold back writes. It notes which threads call it."""
+
+    def __init__(self, inner=None):
+        super().__init__(inner or FiveMethods())
+        self.is_away, self.threads = False, set()
+        self.is_open, self.is_holding = threading.Event(), threading.Event()
+        self.is_open.set()
+
+    def intercept(self, call, proceed):
+        self.threads.add(threading.current_thread())
+        if self.is_away:
+            raise ckptfs.TransientError("the bucket is away")
+        if call.method == "write" and not self.is_open.is_set():
+            self.is_holding.set()
+            assert self.is_open.wait(120)
+        return proceed()
+
+    def run(self):
+        return plain(self.inner / "run")
+
+    def versions(self):
+        return {step: which_version(self.run().load(step)) for step in self.run().steps()}
+
+
+@pytest.fixture(autouse=True)
+def _no_retries(monkeypatch):
+    monkeypatch.setenv("CKPTFS_RETRY_SECONDS", "0")
+
+
+@pytest.fixture
+def bucket():
+    return Bucket()
+
+
+@pytest.fixture
+def fast(tmp_path):
+    return tmp_path / "fast"
+
+
+@pytest.fixture
+def manager(fast, bucket):
+    def make(every=1, keep_there=None, **options):
+        mirror = ckptfs.Mirror(bucket / "run", every, keep_there)
+        return ckptfs.CheckpointManager(fast, mirror=mirror, **{"on_preemption": None, **options})
+
+    return make
+
+
+def plain(root, **options):
+    return ckptfs.CheckpointManager(root, on_preemption=None, **options)
+
+
+def train(run, steps, offset=0):
+    """With a mirror that keeps up, or is given up."""
+    for step in steps:
+        run.save(step, version(step + offset))
+        run.close()
+    return run
+
+
+def resumed(run, **options):
+    start, state = run.resume(None, **options)
+    return start, state and which_version(state)
+
+
+def spoil(location):
+    for name, data in files(location := ckptfs.locate(location)).items():
+        if name.endswith("data"):
+            (location / name).write_bytes(bytes(byte ^ 1 for byte in data))
+
+
+def test_due_steps_reach_any_storage_with_all_their_items(fast, root):
+    class Position(dict):
+        get_state, set_state = dict.copy, dict.update
+
+    events, mirror = [], ckptfs.Mirror(root, every=2, keep_last=2)
+    options = {"mirror": mirror, "step_prefix": "step", "on_event": events.append}
+    run = plain(fast, keep_last=1, compression="zstd", **options)
+    run.set_metadata({"name": "a"})
+    for step in range(6):
+        items = {"data": Position(at=step), "own": ckptfs.PerProcess(np.full(2, step))}
+        items |= {"config": {"lr": 1}, "more": version(9), "words": ckptfs.Files({"a/b": b"c"})}
+        run.save(step, version(step), items=items, metrics={"loss": step}, metadata={"m": 1})
+        run.close()
+    assert plain(root, step_prefix="step").steps() == [2, 4] and run.steps() == [2, 4, 5]
+    there = [e for e in events if e.location.parent == root and e.kind != "retried"]
+    assert [(e.kind, e.step, e.blocked_seconds) for e in there] == [
+        *(("saved", step, 0) for step in (0, 2, 4)),
+        ("deleted", 0, 0),
+    ]
+
+    shutil.rmtree(fast)
+    with plain(fast, **options) as run:
+        assert run.latest_step() == 4 and run.metadata() == {"name": "a"}
+        items = {"data": Position(), "own": ckptfs.PerProcess(None)}
+        assert resumed(run, items=items) == (5, 4) and run.metadata() == {"name": "a"}
+        assert items["data"] == {"at": 4} and items["own"].value.tolist() == [4, 4]
+        assert run.load(item="words")["a/b"] == b"c" and run.load(2, item="config") == {"lr": 1}
+        assert which_version(run.load(2, item="more")) == 9 and run.metrics(2) == {"loss": 2}
+        with pytest.raises(ckptfs.NotFoundError, match="no item 'absent'"):
+            run.load(2, item="absent")
+        with pytest.raises(ckptfs.AlreadyExistsError, match="mirror"):
+            run.save(4, version(4))
+        with pytest.raises(ckptfs.InvalidArgumentError, match="already at step 4"):
+            run.save(3, version(3))
+    assert ckptfs.verify(root / "step_4").ok
+
+
+def test_the_loop_never_waits_and_the_mirror_skips_to_the_newest(manager, bucket, fast, caplog):
+    bucket.is_open.clear()
+    with manager(every=2, keep_last=1) as run:
+        run.save(0, version(0))
+        assert bucket.is_holding.wait(60)
+        for step in range(1, 8):
+            run.save(step, version(step))
+        run.set_metrics(7, {"loss": 1})
+        run.set_metadata({"name": "a"})
+        assert run.steps() == [0, 6, 7] and run.latest_step() == which_version(run.load()) == 7
+        bucket.is_open.set()
+    assert threading.current_thread() not in bucket.threads
+    assert bucket.versions() == {0: 0, 6: 6} and plain(fast).steps() == [7]
+    assert "skips 2 due steps from 2 to 4, and goes on with step 6" in caplog.text
+
+
+def test_an_outage_is_reported_and_caught_up_with(manager, bucket, fast, caplog):
+    bucket.is_away = True
+    with manager(every=4, keep_last=1) as run:
+        for step in range(10):
+            run.save(step, version(step))
+        run.wait()
+        assert plain(fast).steps() == [8, 9]
+        assert wait_until(lambda: "the bucket is away" in caplog.text, 60)
+        bucket.is_away = False
+        assert wait_until(lambda: "has caught up" in caplog.text, 60)
+        assert bucket.versions() == {8: 8}
+
+
+@pytest.mark.parametrize("trouble", ["away", "stalled"])
+def test_close_gives_up_and_the_next_job_catches_up(manager, bucket, caplog, trouble):
+    bucket.is_away = trouble == "away"
+    bucket.is_open.clear()
+    with manager(every=2, keep_last=1, timeout=0.3) as run:
+        run.save(2, version(2))
+        run.save(3, version(3))
+    assert "NOT UP TO DATE" in caplog.text
+    bucket.is_away = False
+    bucket.is_open.set()
+    with manager(every=2) as run:
+        assert resumed(run) == (4, 3)
+    assert bucket.versions() == {2: 2}
+
+
+def test_resume_in_an_outage_never_goes_back_in_silence(manager, bucket, fast):
+    train(manager(), [1, 2])
+    bucket.is_away = True
+    with pytest.warns(UserWarning, match="cannot reach the mirror"), manager() as run:
+        assert resumed(run) == (3, 2)
+    spoil(fast / "2")
+    with pytest.warns(UserWarning), manager() as run:
+        with pytest.raises(ckptfs.TransientError):
+            run.resume(None)
+        assert resumed(run, fallback=True) == (2, 1)
+    shutil.rmtree(fast)
+    for call in (lambda run: run.resume(None, fallback=True), ckptfs.CheckpointManager.steps):
+        with pytest.raises(ckptfs.TransientError):
+            call(manager())
+
+
+def test_damage_in_either_tier_is_passed_over(manager, bucket, fast):
+    train(manager(every=2, keep_last=2), range(6))
+    spoil(fast / "4")
+    with pytest.warns(UserWarning, match="from the mirror"):
+        assert which_version(manager().load(4)) == 4
+    spoil(fast / "5")
+    with pytest.raises(ckptfs.CorruptCheckpointError, match="newest good step is 4"):
+        manager().load()
+    with pytest.warns(UserWarning, match="passing over"), manager(every=2) as run:
+        assert resumed(run) == (5, 4)
+    spoil(bucket / "run/4")
+    with pytest.warns(UserWarning, match="passing over"), manager() as run:
+        assert resumed(run) == (3, 2)
+        train(run, [3, 4, 5], offset=10)
+    assert bucket.versions() == {0: 0, 2: 2, 3: 13, 4: 14, 5: 15}
+
+
+def test_a_damaged_step_is_not_mirrored(manager, bucket, fast, caplog):
+    train(plain(fast), [2, 4, 5])
+    spoil(fast / "4")
+    with manager(every=2) as run:
+        run.resume(None)
+    assert bucket.versions() == {2: 2} and "damaged, and was not mirrored" in caplog.text
+
+
+CHANGES = {
+    "rewind": (lambda run: run.rewind(1), {1: 1}),
+    "delete": (lambda run: run.delete(3), {1: 1, 2: 2}),
+    "overwrite": (lambda run: run.save(3, version(7), overwrite=True), {1: 1, 2: 2, 3: 7}),
+    "overwrite old": (lambda run: run.save(2, version(7), overwrite=True), {1: 1, 2: 7, 3: 3}),
+    "rewind and save": (lambda run: [run.rewind(1), run.save(2, version(7))], {1: 1, 2: 7}),
+}
+
+
+@pytest.mark.parametrize("setting", ["usual", "outage", "no mirror", "fast tier lost"])
+@pytest.mark.parametrize("name", CHANGES)
+def test_what_was_given_up_does_not_come_back(manager, bucket, fast, name, setting):
+    change, expected = CHANGES[name]
+    train(manager(), [1, 2, 3])
+    if setting == "fast tier lost":
+        shutil.rmtree(fast)
+    bucket.is_away = setting == "outage"
+    with plain(fast) if setting == "no mirror" else manager() as run:
+        change(run)
+    bucket.is_away = False
+    with manager() as run:
+        assert {step: which_version(run.load(step)) for step in run.steps()} == expected
+        assert resumed(run) == (max(expected) + 1, expected[max(expected)])
+    assert bucket.versions() == expected and not list(fast.glob(".*/*"))
+
+
+def test_a_replaced_step_does_not_stand_in_for_its_damaged_successor(manager, bucket, fast):
+    run = train(manager(), [1, 2])
+    bucket.is_away = True
+    run.save(2, version(7), overwrite=True)
+    run.close()
+    spoil(fast / "2")
+    bucket.is_away = False
+    with pytest.warns(UserWarning, match="passing over"), manager() as run:
+        assert resumed(run) == (2, 1)
+    assert bucket.versions() == {1: 1}
+
+
+def test_a_rewind_overtakes_a_copy(manager, bucket):
+    with train(manager(), [1]) as run:
+        bucket.is_open.clear()
+        run.save(2, version(2))
+        assert bucket.is_holding.wait(60)
+        run.rewind(1)
+        run.save(2, version(7))
+        bucket.is_open.set()
+    assert bucket.versions() == {1: 1, 2: 7}
+
+
+def test_later_metrics_follow(manager, bucket, fast):
+    run = train(manager(keep_last=1), [1, 2])
+    with plain(fast) as evaluator:
+        evaluator.set_metrics(2, {"a": 1})
+    run.set_metrics(2, {"b": 2})
+    run.set_metrics(1, {"c": 3})
+    run.close()
+    assert [bucket.run().metrics(step) for step in (1, 2)] == [{"c": 3}, {"a": 1, "b": 2}]
+
+
+def test_a_job_that_was_replaced_elsewhere_leaves_the_mirror_alone(manager, bucket, tmp_path):
+    old = train(manager(keep_there=1), [1])
+    new = plain(tmp_path / "elsewhere", mirror=ckptfs.Mirror(bucket / "run"))
+    new.resume(None)
+    train(new, [2], offset=10)
+    train(old, [3])
+    with pytest.raises(ckptfs.SupersededError):
+        old.save(4, version(4))
+    assert bucket.versions() == {1: 1, 2: 12}
+
+
+def test_a_job_that_did_not_resume_is_stopped(manager, bucket, fast):
+    train(manager(), [5])
+    shutil.rmtree(fast)
+    with pytest.raises(ckptfs.InvalidArgumentError, match="already at step 5"):
+        train(run := manager(keep_there=1), [5], offset=10)
+    assert bucket.versions() == {5: 5}
+    run.rewind(4)
+    assert train(run, [6]) and bucket.versions() == {6: 6}
+
+
+def test_the_preemption_save_is_mirrored_also_after_a_restart(manager, bucket):
+    for step in (3, 5):
+        bucket.is_away = step == 5
+        with pytest.raises(SystemExit), manager(every=100, on_preemption="exit") as run:
+            run.save(step - 1, version(step - 1))
+            signal.raise_signal(signal.SIGTERM)
+            run.save(step, version(step))
+        assert bucket.versions() == {3: 3}
+    bucket.is_away = False
+    with manager(every=100) as run:
+        run.resume(None)
+    assert bucket.versions() == {3: 3, 5: 5}
+
+
+def test_a_program_that_never_closes_waits_at_its_exit(tmp_path):
+    script = """
+        import sys, ckptfs, ckptfs.testing as testing
+        disk = ckptfs.locate(sys.argv[1])
+        slow = testing.SlowStorage(disk.storage, 0.01) / disk.key / "slow"
+        away = testing.FaultyStorage(disk.storage, lambda *_: True) / disk.key / "away"
+        for name, where in {"a": slow, "b": away}.items():
+            ckptfs.CheckpointManager(disk / name, mirror=ckptfs.Mirror(where)).save(1, {"w": 1})
+    """
+    assert "NOT UP TO DATE" in run_python(script, tmp_path).stderr
+    assert ckptfs.load(tmp_path / "slow/1") == {"w": 1}
+
+
+def test_mistakes(tmp_path, bucket):
+    for options in ({"every": 0}, {"every": None}, {"keep_last": 0}, {"where": ""}):
+        with pytest.raises(ckptfs.InvalidArgumentError):
+            ckptfs.Mirror(**{"where": "a", **options})
+    for options in ({"mirror": "a"}, {"full_every": 0}, {"incremental": "no"}):
+        with pytest.raises(ckptfs.InvalidArgumentError):
+            plain(tmp_path, **options)
+    for root, where in [
+        (tmp_path, f"{tmp_path.as_uri()}?commit=marker"),
+        (tmp_path, tmp_path / "inside"),
+        (tmp_path / "inside", ckptfs.locate(tmp_path)),
+        ("memory://mistakes/a", "cache+memory://mistakes/a/b"),
+        (bucket.inner / "a", bucket / "a"),
+    ]:
+        with pytest.raises(ckptfs.InvalidArgumentError, match="one place"):
+            plain(root, mirror=ckptfs.Mirror(where))
+    (tmp_path / "link").symlink_to(tmp_path / "run")
+    for where in (tmp_path / "link", "nosuchscheme://a"):
+        with pytest.raises(ckptfs.InvalidArgumentError):
+            plain(tmp_path / "run", mirror=ckptfs.Mirror(where)).resume(None)
+    with pytest.raises(ckptfs.InvalidArgumentError, match="one place"):
+        train(plain(tmp_path / "run", mirror=ckptfs.Mirror(tmp_path / "link")), [1])
+    assert "hunter2" not in repr(ckptfs.Mirror("ftp://me:hunter2@127.0.0.1/a"))
+
+
+def test_with_incremental_the_mirror_uploads_only_what_changed(fast, tmp_path):
+    disk = ckptfs.locate(tmp_path / "mirror")
+    counted, frozen = CountingStorage(disk.storage), np.arange(1 << 20)
+    for step in range(4):
+        counted.reset()
+        with plain(fast, incremental=True, mirror=ckptfs.Mirror(counted / disk.key, 1, 1)) as run:
+            run.resume(None)
+            run.save(step, {"frozen": frozen, "w": np.full(9, step)})
+    assert counted.bytes_written < frozen.nbytes / 50
+    loaded = plain(disk).load(3)
+    assert np.array_equal(loaded["frozen"], frozen) and loaded["w"].tolist() == [3] * 9

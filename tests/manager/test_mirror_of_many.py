@@ -1,0 +1,80 @@
+"""A job of real processes that share their mirror's copies while the loop does other things."""
+
+import shutil
+import threading
+import time
+
+import jax
+import numpy as np
+from jax.experimental.multihost_utils import sync_global_devices
+
+import ckptfs
+from ckptfs._runtime import service
+from ckptfs._storage.retry import wait_until
+from ckptfs.testing import CountingStorage
+from tests.manager.job_of_many import Position, state_of
+from tests.manager.test_mirror import Bucket, plain
+from tests.support.processes import run_together
+
+FROZEN = {str(n): np.arange(1 << 17) + n for n in range(6)}
+
+
+def tree(step):
+    return {**state_of(step), "frozen": FROZEN}
+
+
+def save(run, step, value=None):
+    me = jax.process_index()
+    items = {"data": Position([me, step]), "own": ckptfs.PerProcess(np.full(2, me))}
+    run.save(step, tree(step if value is None else value), items=items)
+
+
+def job(directory):
+    me, root = jax.process_index(), ckptfs.locate(directory)
+    bucket = Bucket(counted := CountingStorage(root.storage))
+    mirror, there = ckptfs.Mirror(bucket / root.key / "mirror", every=2), root / "mirror"
+    options = {"mirror": mirror, "keep_last": 1, "incremental": True, "timeout": 100}
+
+    with plain(root / "fast", **options) as run:
+        save(run, 0)
+    assert counted.bytes_written > FROZEN["0"].nbytes, "this process had no share of the copy"
+    assert plain(there).steps() == [0]
+
+    bucket.is_open.clear()
+    with run:
+        save(run, 2)
+        assert me or bucket.is_holding.wait(100)
+        for step in range(3, 8):
+            save(run, step)
+            ckptfs.save(root / "other" / str(step), state_of(step))
+        run.wait()
+        bucket.is_open.set()
+    assert plain(there).steps() == [0, 2, 6]
+    assert threading.current_thread() not in bucket.threads
+
+    with run:
+        bucket.is_away = me == 1
+        run.rewind(2)
+        save(run, 4, value=14)
+        run.wait()
+        time.sleep(0.3)
+        bucket.is_away = False
+        assert wait_until(lambda: run.steps() == plain(there).steps() == [0, 2, 4], 100)
+        assert wait_until(lambda: all(t.name != "ckptfs" for t in threading.enumerate()), 100)
+        sync_global_devices("idle")
+        assert not service.Keys("ckptfs/mirror/").all()
+
+    shutil.rmtree(root / "fast") if me == 0 else None
+    sync_global_devices("lost")
+    run = plain(root / "fast", **options)
+    start, state = run.resume(tree(-1), items={"data": (data := Position())})
+    assert (start, float(state["w"].addressable_shards[0].data[0])) == (5, 14)
+    assert data.value == [me, 4] and run.load(4, item="own").tolist() == [me, me]
+    save(run, 6)  # And the program ends without a close.
+
+
+def test_processes_share_the_copying(tmp_path):
+    script = "from tests.manager.test_mirror_of_many import job; job(sys.argv[1])"
+    run_together(2, script, tmp_path, devices=1)
+    assert ckptfs.verify(tmp_path / "mirror/6").ok
+    assert plain(tmp_path / "mirror").load(6)["w"].tolist() == [6, 6]
