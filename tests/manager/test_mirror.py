@@ -303,6 +303,26 @@ def test_the_preemption_save_is_mirrored_also_after_a_restart(manager, bucket):
     assert bucket.versions() == {3: 3, 5: 5}
 
 
+def test_a_handler_that_ends_the_process_at_once_comes_after_the_mirror(manager, bucket):
+    seen = []
+    previous = signal.signal(signal.SIGTERM, lambda *_: seen.append(bucket.run().steps()))
+    try:
+        with manager(every=100, save_every=None, on_preemption="exit") as run:
+            run.save(1, version(1))
+            signal.raise_signal(signal.SIGTERM)
+            run.save(2, version(2))
+    finally:
+        signal.signal(signal.SIGTERM, previous)
+    assert seen == [[2]]
+
+
+def test_saves_that_are_never_due_are_pointed_out(manager, caplog):
+    train(manager(every=10), [1, 2, 3, 4, 10, 11, 25])
+    assert not caplog.text
+    train(manager(every=10), [31, 43, 57, 69])
+    assert caplog.text.count("none is a multiple of every=10") == 1
+
+
 def test_a_program_that_never_closes_waits_at_its_exit(tmp_path):
     script = """
         import sys, ckptfs, ckptfs.testing as testing

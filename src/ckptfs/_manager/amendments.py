@@ -51,7 +51,7 @@ def standing(steps: Iterable[int], amendments: list[Amendment]) -> set[int]:
 
 class Amendments:
     def __init__(self, run: Run, is_mirrored: Callable[[], bool]) -> None:
-        self._run, self._folder, self._is_mirrored = run, run.root / _FOLDER, is_mirrored
+        self._folder, self._is_mirrored = run.root / _FOLDER, is_mirrored
         self._lock = ProcessLocal(threading.RLock)
 
     @contextlib.contextmanager
@@ -75,11 +75,9 @@ class Amendments:
         matches = filter(None, map(_NAME.fullmatch, sorted(found)))
         return [Amendment(match[0], Change(match[1]), int(match[2])) for match in matches]
 
-    def survey(self) -> tuple[Listing, list[Amendment]]:
-        """The run and its notes, at a moment when this manager is not halfway through a change."""
-        with self._lock.get():
-            listing = self._run.survey()
-            return listing, self.pending(listing)
+    def at_rest(self) -> contextlib.AbstractContextManager[object]:
+        """During the block, this manager is not halfway through a change."""
+        return self._lock.get()
 
     def metrics(self, amendment: Amendment) -> dict[str, JsonValue]:
         with parsing(self._folder / amendment.name):

@@ -15,8 +15,9 @@ import enum
 import itertools
 import threading
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from ckptfs._manager.roll_call import RollCall, Steps
 from ckptfs._manager.schedule import Schedule
@@ -55,6 +56,12 @@ class Seat:
         return self.turns[2] > other.turns[1] and self.turns[1] >= other.turns[0]
 
 
+class _Stop(NamedTuple):
+    reaction: str | None
+    failure: Exception | None
+    finish: Callable[[], None]
+
+
 class Board:
     def __init__(self) -> None:
         self.lock = threading.RLock()
@@ -69,7 +76,7 @@ class Board:
         """Where joint managers had got to when they closed. Another process may be behind."""
         self._stop_bars: Steps | None = None
         self._late_bars: Steps = {}
-        self._stopped: list[tuple[str | None, Exception | None]] = []
+        self._stopped: list[_Stop] = []
 
     def take_seat(self, reaction: str | None, schedule: Schedule, is_joint: bool) -> Seat:
         kind = _JOINT if is_joint else _ALONE
@@ -108,10 +115,13 @@ class Board:
             if step > self._late_bars.get(seat.key, step):
                 del self._late_bars[seat.key]
 
-    def note_stop(self, seat: Seat, failure: Exception | None) -> None:
-        """Follows the save that `Urge.STOP` asked for. May raise `SystemExit`, or a failure."""
+    def note_stop(self, seat: Seat, failure: Exception | None, finish: Callable[[], None]) -> None:
+        """Follows the save that `Urge.STOP` asked for. May raise `SystemExit`, or a failure.
+
+        `finish` runs before the process is ended, once every manager has saved.
+        """
         seat.has_stopped = True
-        self._stopped.append((seat.reaction, failure))
+        self._stopped.append(_Stop(seat.reaction, failure, finish))
         # On the loop's first turn, nothing tells yet which other managers are part of it.
         if seat.step_count > 1 or not self.unseated:
             self._conclude_unless_awaiting(seat)
@@ -200,12 +210,14 @@ class Board:
         if not (stopped := self._stopped):
             return
         self._stopped = []
-        if failures := [failure for _, failure in stopped if failure]:
+        if failures := [stop.failure for stop in stopped if stop.failure]:
             for seat in self._watchers():  # A loop that goes on gets to try again.
                 seat.has_stopped = False
             raise failures[0]
         self._reset()
-        exits = any(reaction == "exit" for reaction, _ in stopped)
+        exits = any(stop.reaction == "exit" for stop in stopped)
+        for stop in stopped if exits else ():
+            stop.finish()  # An earlier handler may end the process with no `finally` run.
         self._sigterm.pass_on() if exits else self._sigterm.dismiss()
 
     def _reset(self) -> None:

@@ -24,7 +24,7 @@ class Relay:
         """What to record of the step's writer."""
         return {}
 
-    def admit(self, step: int, overwrite: bool, is_stored: bool) -> Ticket:
+    def admit(self, listing: Listing, step: int, overwrite: bool, is_stored: bool) -> Ticket:
         """On the leader, before a save: raises if the mirror is known to forbid it."""
 
     def saved(self, step: int, ticket: Ticket, group: Group) -> None:
@@ -40,8 +40,11 @@ class Relay:
     def nudge(self) -> None:
         """On the leader, after a change that it can pass on by itself."""
 
+    def wait(self) -> None:
+        """Waits for the mirror, though not for ever."""
+
     def close(self) -> None:
-        """Waits for the mirror."""
+        """Waits, and then lets go of the mirror's storage and of the steps that were spared."""
 
     def check(self) -> None:
         """Raises a mistake that the mirror has brought to light, and which no save has raised."""

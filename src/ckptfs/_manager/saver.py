@@ -195,4 +195,4 @@ class Saver:
         except Exception as error:
             _log.error("step %d of %s was NOT SAVED after SIGTERM: %s", step, self._run.root, error)
             failure = error
-        board.get().note_stop(self._seat, failure)
+        board.get().note_stop(self._seat, failure, self._keeper.relay.wait)

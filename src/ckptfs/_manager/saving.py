@@ -70,7 +70,7 @@ class Keeper:
         listing, damage = self.run.survey(), self.damage
         self.tenure.check(listing)
         replaces, stored = overwrite or step in damage.steps, self._stored(listing, step, overwrite)
-        ticket = self.relay.admit(step, overwrite, stored is not None)
+        ticket = self.relay.admit(listing, step, overwrite, stored is not None)
         sightings, base = damage.sightings, None
         if options.increment:
             base, _ = self.run.latest(set(damage.steps))

@@ -7,7 +7,7 @@ calls for. So catching up after a slow copy, an outage and a restart are all one
 import contextlib
 import logging
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeAlias
 
 from ckptfs._commit.delete import delete
 from ckptfs._commit.status import inspect
@@ -32,6 +32,10 @@ from ckptfs.errors import (
 )
 
 _log = logging.getLogger("ckptfs")
+_MOST_MISSES = 2
+
+Copy: TypeAlias = Callable[[dict[str, Any]], None]
+"""Has all processes carry out an order to copy a step."""
 
 
 class Copier:
@@ -44,12 +48,31 @@ class Copier:
         """Steps that are due whatever their number."""
         self.waiting: set[int] = set()
         """Due steps that this manager has saved, and neither copied nor passed over."""
-        self.new_steps: set[int] = set()
-        """Those from which on the mirror should have nothing, which is yet to be confirmed."""
+        self.new_steps: set[tuple[int, bool]] = set()
+        """Those saved since the last round, with their `overwrite`. The mirror must be behind."""
         self._in_hand: frozenset[int] = frozenset()
+        self._undue_since: tuple[int, int] | None = None
+        """The first of the saves since the last due one, and their number."""
+        self._may_warn = True
 
     def is_due(self, step: int) -> bool:
         return step % self._every == 0 or step in self.urgent
+
+    def note_save(self, step: int) -> None:
+        """Warns once if saves keep missing the multiples of `every`, as those by the clock do."""
+        if self.is_due(step):
+            self.waiting.add(step)
+            self._undue_since = None
+            return
+        first, count = self._undue_since or (step, 0)
+        self._undue_since = first, count + 1
+        if count >= _MOST_MISSES and step - first > _MOST_MISSES * self._every and self._may_warn:
+            self._may_warn = False
+            _log.warning(
+                "no step saved from %d to %d was copied to the mirror %s, since none is a multiple "
+                "of every=%d",
+                *(first, step, self._shelf, self._every),
+            )
 
     def held(self, amendments: list[Amendment]) -> set[int]:
         """The mirror's steps that the run may go on from, as far as is known."""
@@ -58,7 +81,7 @@ class Copier:
     def needed(self, listing: Listing) -> set[int]:
         """The steps that are being copied, and the one that is next."""
         wanted = self._next(listing, self._amendments.pending(listing))
-        return {*self._in_hand, *([wanted.number] if wanted else [])}
+        return _numbers(wanted) | self._in_hand
 
     def find_urgent(self) -> None:
         """The job before this one may have been ended while it copied its last step."""
@@ -67,33 +90,30 @@ class Copier:
             if latest and writer_of(latest.folder, latest.status).get("mirror") == "urgent":
                 self.urgent.add(latest.number)
 
-    def round(self, copy: Callable[[dict[str, Any]], None] | None) -> bool:
+    def round(self, copy: Copy | None) -> bool:
         """Tells whether all is done. Without `copy`, does only what needs no other process."""
         own, shelf = self._own, self._shelf
         theirs = shelf.survey()  # First, since it may take as long as an outage.
-        listing, amendments = self._amendments.survey()
+        with self._amendments.at_rest():
+            listing = own.run.survey()
+            amendments, new_steps = self._amendments.pending(listing), set(self.new_steps)
         own.tenure.check_if_writer(listing)
         shelf.keeper.tenure.check_if_writer(theirs)
-        self._refuse_another_run(amendments)
+        self._refuse_another_run(new_steps, amendments)
         replaced = [each for each in amendments if each.change is Change.REPLACE]
         try:
             wanted = self._next(listing, amendments) if copy else None
-            self._in_hand = frozenset([*(a.step for a in replaced), *(wanted or ())[:1]])
+            self._in_hand = frozenset({each.step for each in replaced} | _numbers(wanted))
             self._amend([each for each in amendments if each not in replaced])
-            if copy is None:
-                return self._copy_metadata()
-            renewed = set()
-            for step in sorted({each.step for each in replaced}):
-                if step in shelf.steps and self._replace(step, copy):
-                    renewed.add(step)
-                self._amendments.remove(each for each in replaced if each.step == step)
-            if wanted and wanted.number not in renewed:
+            renewed = self._renew(replaced, copy) if copy else set()
+            if copy and wanted and wanted.number not in renewed:
                 self._report_passed(wanted.number, listing)
                 if not self._copy(wanted, copy):
                     return False
         finally:
             self._in_hand = frozenset()
-        return self._copy_metadata()
+        self._copy_metadata()
+        return True
 
     def _next(self, listing: Listing, amendments: list[Amendment]) -> Step | None:
         """The newest due step, if the mirror has nothing as new."""
@@ -106,18 +126,20 @@ class Copier:
                 return step
         return None
 
-    def _refuse_another_run(self, amendments: list[Amendment]) -> None:
+    def _refuse_another_run(
+        self, steps: set[tuple[int, bool]], amendments: list[Amendment]
+    ) -> None:
         """A manager that did not resume must not mix its steps with those in the mirror."""
-        new, mirror = set(self.new_steps), self._shelf.keeper.run
+        new = {step for step, overwrite in steps if not (overwrite and step in self._shelf.steps)}
         if new and (latest := max(self.held(amendments), default=-1)) >= min(new):
-            folder = mirror.folder_of(latest)
+            folder = self._shelf.keeper.run.folder_of(latest)
             if not self._own.tenure.is_own(writer_of(folder, inspect(folder))):
                 raise InvalidArgumentError(
                     f"the mirror {self._shelf} is already at step {latest}, which "
                     f"{self._own.run.root} has not led to. Call resume to go on from there, or "
                     f"rewind({min(new) - 1}), which deletes the later steps"
                 )
-        self.new_steps -= new
+        self.new_steps -= steps
 
     def _amend(self, amendments: list[Amendment]) -> None:
         shelf = self._shelf
@@ -139,16 +161,20 @@ class Copier:
                 delete(shelf.keeper.run.folder_of(number))
             shelf.forget(number)
 
-    def _replace(self, number: int, copy: Callable[[dict[str, Any]], None]) -> bool:
-        """The old copy goes in one commit with the new, or by itself if there can be none."""
-        folder = self._own.run.folder_of(number)
-        step = Step(number, folder, inspect(folder))
-        if self._own.run.counts(step) and self._copy(step, copy):
-            return True
-        self._delete(number.__eq__)
-        return False
+    def _renew(self, replaced: list[Amendment], copy: Copy) -> set[int]:
+        """Each old copy goes in one commit with the new, or by itself if there can be none."""
+        run, renewed = self._own.run, set()
+        for number, amendment in {each.step: each for each in replaced}.items():
+            if number in self._shelf.steps:
+                step = Step(number, folder := run.folder_of(number), inspect(folder))
+                if run.counts(step) and self._copy(step, copy):
+                    renewed.add(number)
+                else:
+                    self._delete(amendment.voids)
+            self._amendments.remove(each for each in replaced if each.step == number)
+        return renewed
 
-    def _copy(self, step: Step, copy: Callable[[dict[str, Any]], None]) -> bool:
+    def _copy(self, step: Step, copy: Copy) -> bool:
         """Returns False if the step turns out to be damaged or gone."""
         shelf, number = self._shelf, step.number
         try:
@@ -156,7 +182,7 @@ class Copier:
             copy({"step": number, "name": step.folder.name, "destination": destination})
         except (AlreadyExistsError, InvalidArgumentError) as error:
             shelf.survey()
-            if max(shelf.steps, default=-1) < number:
+            if max(self.held([]), default=-1) < number:
                 raise CheckpointError(str(error)) from error
             return False  # Another manager of the run was quicker.
         except CkptfsError as error:
@@ -190,10 +216,13 @@ class Copier:
                 *(self._shelf, f"step {passed[0]}" if len(passed) == 1 else span, wanted),
             )
 
-    def _copy_metadata(self) -> bool:
+    def _copy_metadata(self) -> None:
         with contextlib.suppress(CorruptCheckpointError):
             metadata = run_metadata.read(self._own.run.root)
             if metadata not in (None, self._shelf.metadata):
                 run_metadata.write(self._shelf.keeper.run.root, metadata)
                 self._shelf.metadata = metadata
-        return True
+
+
+def _numbers(step: Step | None) -> set[int]:
+    return {step.number} if step else set()

@@ -12,6 +12,7 @@ from ckptfs._manager.mirroring.shelf import Shelf
 from ckptfs._manager.run import Run
 from ckptfs._manager.saving import Destination, StepJob
 from ckptfs._model.documents import JsonValue
+from ckptfs._model.tree import Layout
 from ckptfs._runtime.group import Group
 from ckptfs._storage import events
 from ckptfs._storage.folder import Folder
@@ -38,6 +39,8 @@ def copy_step(
         with group.taking_part():
             keeper, found = shelf.keeper, find(run.root / order["name"], run.allow_unmarked)
             options = destination.applied_to(options, keeper.run)
+            if options.overwrite:
+                options = replace(options, layout=Layout.OCDBT)  # The other cannot overwrite.
             plan = _plan(found, keeper.run.root / destination.name, options, group)
             if not group.decide(_are_equal, digest(found.source.status.marker or b"")):
                 raise IncompleteCheckpointError(

@@ -61,13 +61,13 @@ class MirrorRelay(Relay):
         self.is_training = True
         return {"mirror": "urgent" if step in self._copier.urgent else "usual"}
 
-    def admit(self, step: int, overwrite: bool, is_stored: bool) -> Ticket:
+    def admit(self, listing: Listing, step: int, overwrite: bool, is_stored: bool) -> Ticket:
         if self._refusal:
             self._refuse(self._refusal)
         copier = self._copier
         if not self._has_called:
             copier.find_urgent()
-        held = copier.held(self.amendments.pending(self._own.run.survey()))
+        held = copier.held(self.amendments.pending(listing))
         if not is_stored and step in held and not overwrite:
             raise AlreadyExistsError(
                 f"step {step} exists in the mirror {self._shelf}; overwrite=True replaces it"
@@ -79,14 +79,14 @@ class MirrorRelay(Relay):
                     f"{max(held)}. To go back, first call rewind({step - 1}), which deletes the "
                     "later steps"
                 )
-            copier.new_steps.add(step + overwrite)
+            copier.new_steps.add((step, overwrite))
         is_news = copier.is_due(step) or overwrite or is_stored or not self._has_called
         return self._crew.get().issue() if is_news else None
 
     def saved(self, step: int, ticket: Ticket, group: Group) -> None:
+        if group.index == 0:
+            self._copier.note_save(step)
         if ticket:
-            if group.index == 0 and self._copier.is_due(step):
-                self._copier.waiting.add(step)
             self._call(ticket, group)
 
     def spared(self, listing: Listing) -> set[int]:
@@ -117,9 +117,12 @@ class MirrorRelay(Relay):
     def nudge(self) -> None:
         self._courier.get().wake()
 
+    def wait(self) -> None:
+        self._courier.get().finish()
+
     def close(self) -> None:
         self.is_training = False
-        self._courier.get().finish()
+        self.wait()
         if self._has_spared:
             with self._calls.observed():
                 self._own.expire("", self.spared)
@@ -168,6 +171,7 @@ class MirrorRelay(Relay):
                 self._courier.get().note_progress()
                 ticket = crew.newest
                 is_done = self._copier.round(copy if crew.is_summoned else None)
+            self._refusal = None
         except (SupersededError, InvalidArgumentError) as refusal:
             self._refusal = refusal.with_traceback(None)
             _log.error("nothing more is copied to the mirror %s: %s", self._shelf, refusal)
