@@ -87,7 +87,10 @@ def spoil(location):
             (location / name).write_bytes(bytes(byte ^ 1 for byte in data))
 
 
-def test_due_steps_reach_any_storage_with_all_their_items(fast, root):
+@pytest.mark.parametrize(
+    "root", ["local-marker", pytest.param("gcs", marks=pytest.mark.soak)], indirect=True
+)
+def test_due_steps_reach_the_mirror_with_all_their_items(fast, root):
     class Position(dict):
         get_state, set_state = dict.copy, dict.update
 

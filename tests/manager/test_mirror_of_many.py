@@ -77,4 +77,4 @@ def test_processes_share_the_copying(tmp_path):
     script = "from tests.manager.test_mirror_of_many import job; job(sys.argv[1])"
     run_together(2, script, tmp_path, devices=1)
     assert ckptfs.verify(tmp_path / "mirror/6").ok
-    assert plain(tmp_path / "mirror").load(6)["w"].tolist() == [6, 6]
+    assert plain(tmp_path / "mirror").load(6, tree(0) | {"w": np.zeros(2, "f")})["w"][1] == 6

@@ -20,7 +20,9 @@ from tests.support.processes import REPOSITORY
 from tests.support.trees import which_version
 
 PLACES = ("local", "local-marker", "gcs")
-WORKLOADS = ("save", "overwrite", "retention", "incremental", "mirror")
+WORKLOADS = ("save", "overwrite", "retention")
+LONGER_WORKLOADS = ("incremental", "mirror")
+"""Only the soak has time for these."""
 KEEP_LAST = 2
 FROZEN = np.arange(1 << 15)
 """An item that no step changes, so that incremental saves clone it."""

@@ -13,7 +13,7 @@ import traceback
 import tests.support.environment  # noqa: F401
 
 # isort: split
-from tests.promises.kills import PLACES, WORKLOADS, Killer
+from tests.promises.kills import LONGER_WORKLOADS, PLACES, WORKLOADS, Killer
 from tests.promises.races import PAIRS, PROTOCOLS, RACES, exhaust, explore, protocols_for
 
 _KILLS_AT_ONE_PLACE = 4
@@ -28,9 +28,9 @@ def _fails(check, *arguments):
     return False
 
 
-def _kills(count, seed):
+def _kills(count, seed, workloads):
     failures, by_case = 0, collections.defaultdict(collections.Counter)
-    cases = itertools.cycle(itertools.product(PLACES, WORKLOADS))
+    cases = itertools.cycle(itertools.product(PLACES, workloads))
     with (
         tempfile.TemporaryDirectory() as directory,
         Killer(pathlib.Path(directory), seed) as killer,
@@ -65,6 +65,8 @@ def _pairs(switches):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--kills", type=int, default=1000)
+    workloads = WORKLOADS + LONGER_WORKLOADS
+    parser.add_argument("--workloads", nargs="+", choices=workloads, default=workloads)
     parser.add_argument("--interleavings", type=int, help="default: 10 for each kill")
     parser.add_argument("--switches", type=int, default=3)
     parser.add_argument("--seed", type=int, default=1)
@@ -72,7 +74,8 @@ def main():
     interleavings = 10 * options.kills if options.interleavings is None else options.interleavings
     logging.getLogger("ckptfs").setLevel(logging.CRITICAL)
     started = time.monotonic()
-    failures = _kills(options.kills, options.seed) + _interleavings(interleavings, options.seed)
+    failures = _kills(options.kills, options.seed, options.workloads)
+    failures += _interleavings(interleavings, options.seed)
     failures += _pairs(options.switches)
     print(f"{failures} failures in {time.monotonic() - started:.0f} s")
     return int(failures > 0)

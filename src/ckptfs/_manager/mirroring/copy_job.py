@@ -61,7 +61,7 @@ def _plan(found: Selection, folder: Folder, options: SaveOptions, group: Group) 
         plan = plan_copy(found, folder, options, group)
     if isinstance(plan.content, Step):
         # By this, a job knows from the mirror alone that it has been replaced.
-        tenure = {name: writer[name] for name in ("since", "resumed") if name in writer}
+        tenure: JsonValue = {name: writer[name] for name in ("since", "resumed") if name in writer}
         return replace(plan, content=replace(plan.content, writer=tenure))
     return plan
 
