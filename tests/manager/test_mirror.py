@@ -250,6 +250,20 @@ def test_a_replaced_step_does_not_stand_in_for_its_damaged_successor(manager, bu
     assert bucket.versions() == {1: 1}
 
 
+def test_a_forgotten_note_does_not_undo_a_later_job(manager, bucket, tmp_path):
+    run = train(manager(), [1, 2])
+    bucket.is_away = True
+    run.rewind(1)
+    run.close()
+    bucket.is_away = False
+    elsewhere = plain(tmp_path / "elsewhere", mirror=ckptfs.Mirror(bucket / "run"))
+    elsewhere.resume(None)
+    train(elsewhere, [3])
+    with manager() as run:
+        assert resumed(run) == (4, 3)
+    assert bucket.versions() == {1: 1, 2: 2, 3: 3}
+
+
 def test_a_rewind_overtakes_a_copy(manager, bucket):
     with train(manager(), [1]) as run:
         bucket.is_open.clear()

@@ -11,12 +11,12 @@ import enum
 import json
 import re
 import threading
-import time
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 from ckptfs._commit import names
 from ckptfs._manager.run import Listing, Run
+from ckptfs._manager.tenure import Tenure
 from ckptfs._model.documents import JsonValue, expect, parsing, to_json
 from ckptfs._storage.forks import ProcessLocal
 
@@ -30,11 +30,12 @@ class Change(enum.StrEnum):
     METRICS = "metrics"
 
 
-_NAME = re.compile(rf"[0-9]+\.[0-9a-f]+\.({'|'.join(Change)})\.(-?[0-9]+)")
+_NAME = re.compile(rf"([0-9]+)\.[0-9a-f]+\.({'|'.join(Change)})\.(-?[0-9]+)")
 
 
 class Amendment(NamedTuple):
     name: str
+    time: float
     change: Change
     step: int
 
@@ -45,13 +46,10 @@ class Amendment(NamedTuple):
         return step == self.step and self.change is not Change.METRICS
 
 
-def standing(steps: Iterable[int], amendments: list[Amendment]) -> set[int]:
-    return {step for step in steps if not any(each.voids(step) for each in amendments)}
-
-
 class Amendments:
-    def __init__(self, run: Run, is_mirrored: Callable[[], bool]) -> None:
-        self._folder, self._is_mirrored = run.root / _FOLDER, is_mirrored
+    def __init__(self, run: Run, tenure: Tenure, has_mirror: bool = False) -> None:
+        """A manager without a mirror leaves notes only in a run that others have mirrored."""
+        self._folder, self._tenure, self._has_mirror = run.root / _FOLDER, tenure, has_mirror
         self._lock = ProcessLocal(threading.RLock)
 
     @contextlib.contextmanager
@@ -64,16 +62,16 @@ class Amendments:
     def add(
         self, change: Change, step: int, metrics: Mapping[str, JsonValue] | None = None
     ) -> None:
-        if self._is_mirrored():
+        if self._has_mirror or self._tenure.has_mirror():
             self._folder.require_writable()
-            name = f"{time.time_ns():020}.{names.new_attempt()}.{change}.{step}"
+            name = f"{round(self._tenure.now() * 1e6):018}.{names.new_attempt()}.{change}.{step}"
             self._folder.write(name, b"" if metrics is None else to_json(metrics))
 
     def pending(self, listing: Listing) -> list[Amendment]:
         """Oldest first."""
         found = self._folder.children() if f"{_FOLDER}/" in listing.children else set()
         matches = filter(None, map(_NAME.fullmatch, sorted(found)))
-        return [Amendment(match[0], Change(match[1]), int(match[2])) for match in matches]
+        return [Amendment(m[0], int(m[1]) / 1e6, Change(m[2]), int(m[3])) for m in matches]
 
     def at_rest(self) -> contextlib.AbstractContextManager[object]:
         """During the block, this manager is not halfway through a change."""

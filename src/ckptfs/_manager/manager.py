@@ -13,7 +13,7 @@ from ckptfs._chunks.reader import DEFAULT_MEMORY_BUDGET
 from ckptfs._commit.steps import StandardNameFormat
 from ckptfs._formats.base import Kind, Selection
 from ckptfs._formats.detect import find
-from ckptfs._manager.amendments import Amendments, Change
+from ckptfs._manager.amendments import Change
 from ckptfs._manager.calls import Calls, step_number
 from ckptfs._manager.following import Follower
 from ckptfs._manager.items import (
@@ -23,15 +23,12 @@ from ckptfs._manager.items import (
 )
 from ckptfs._manager.mirroring.settings import Mirror
 from ckptfs._manager.mirroring.tiers import MirroredTiers
-from ckptfs._manager.relay import Relay
 from ckptfs._manager.resuming import LatestStep, confirm_one_run, earlier_work
 from ckptfs._manager.retention import Best, Retention, StepInfo
 from ckptfs._manager.run import Run
 from ckptfs._manager.saver import Habits, Request, Saver
 from ckptfs._manager.saving import Keeper
 from ckptfs._manager.schedule import Schedule
-from ckptfs._manager.tenure import Tenure
-from ckptfs._manager.tidying import Tidier
 from ckptfs._manager.tiers import Search, Tiers
 from ckptfs._model.arguments import check_choice, check_function, check_positive, to_seconds
 from ckptfs._model.tree import PyTree
@@ -121,8 +118,7 @@ class CheckpointManager:
         self._run = run = Run(Folder(self.root), name_format, allow_unmarked)
         self._where, self._state_name, self._best = root, state_name, keep_best
         self._calls = Calls(self.root, alone, timeout, events.Audience(on_event))
-        tenure = Tenure(run)
-        own = Keeper(run, tenure, Tidier(run, retention), Relay(Amendments(run, tenure.has_mirror)))
+        own = Keeper.of(run, retention)
         self._tiers = (
             Tiers(own) if mirror is None else MirroredTiers(own, mirror, self._calls, self._options)
         )

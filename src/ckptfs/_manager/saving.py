@@ -5,14 +5,15 @@ import logging
 import math
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 from ckptfs._commit.delete import check_deletable, delete, mark_vacant
 from ckptfs._commit.status import State
 from ckptfs._formats.base import METRICS_ITEM
-from ckptfs._manager.amendments import Change
+from ckptfs._manager.amendments import Amendments, Change
 from ckptfs._manager.damage import Damage
 from ckptfs._manager.relay import Relay, Ticket
+from ckptfs._manager.retention import Retention
 from ckptfs._manager.run import Listing, Run
 from ckptfs._manager.tenure import Tenure
 from ckptfs._manager.tidying import Tidier
@@ -64,6 +65,11 @@ class Keeper:
     damage: Damage = field(default_factory=Damage)
     deleted: set[int] = field(default_factory=set)
     """Steps that were deleted on request, which other managers may still remember."""
+
+    @classmethod
+    def of(cls, run: Run, retention: Retention, tenure: Tenure | None = None) -> Self:
+        tenure = tenure or Tenure(run)
+        return cls(run, tenure, Tidier(run, retention), Relay(Amendments(run, tenure)))
 
     def destination(self, step: int, overwrite: bool, options: SaveOptions) -> Destination:
         """Checks that a step may be saved."""

@@ -55,6 +55,16 @@ class Tenure:
         """Whether a manager with a mirror has saved to the run lately."""
         return any(each.has_mirror for each in self._newest_writers(self._run.survey()).values())
 
+    def last_resumed(self, listing: Listing) -> float:
+        """When the newest steps' writers last took the run over, or zero."""
+        writers = self._newest_writers(listing).values()
+        return max((each.since for each in writers if each.has_resumed), default=0.0)
+
+    def now(self) -> float:
+        """A time after all the takeovers that are known here, whatever the clocks say."""
+        known = max(self._term.since, self.last_resumed(self._run.survey()))
+        return max(time.time(), known + 1e-3)
+
     def check_if_writer(self, listing: Listing) -> None:
         """An evaluator that only deletes is not a job, so nothing replaces it."""
         if self._term.has_resumed or self._term.has_saved:

@@ -14,7 +14,7 @@ from ckptfs._commit.status import inspect
 from ckptfs._commit.steps import Step
 from ckptfs._formats.detect import find
 from ckptfs._manager import run_metadata
-from ckptfs._manager.amendments import Amendment, Amendments, Change, standing
+from ckptfs._manager.amendments import Amendment, Amendments, Change
 from ckptfs._manager.mirroring.copy_job import writer_of
 from ckptfs._manager.mirroring.shelf import Shelf
 from ckptfs._manager.run import Listing
@@ -76,7 +76,7 @@ class Copier:
 
     def held(self, amendments: list[Amendment]) -> set[int]:
         """The mirror's steps that the run may go on from, as far as is known."""
-        return standing(self._shelf.steps, amendments) - self._shelf.damage.steps
+        return self._shelf.standing(amendments) - self._shelf.damage.steps
 
     def needed(self, listing: Listing) -> set[int]:
         """The steps that are being copied, and the one that is next."""
@@ -100,6 +100,8 @@ class Copier:
         own.tenure.check_if_writer(listing)
         shelf.keeper.tenure.check_if_writer(theirs)
         self._refuse_another_run(new_steps, amendments)
+        self._amendments.remove(set(amendments).difference(shelf.in_force(amendments)))
+        amendments = shelf.in_force(amendments)
         replaced = [each for each in amendments if each.change is Change.REPLACE]
         try:
             wanted = self._next(listing, amendments) if copy else None

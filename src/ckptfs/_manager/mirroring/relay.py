@@ -8,7 +8,7 @@ import traceback
 from dataclasses import replace
 from typing import Any
 
-from ckptfs._manager.amendments import Amendments, standing
+from ckptfs._manager.amendments import Amendments
 from ckptfs._manager.calls import Calls
 from ckptfs._manager.mirroring.copier import Copier
 from ckptfs._manager.mirroring.copy_job import copy_step
@@ -40,7 +40,7 @@ class MirrorRelay(Relay):
     def __init__(
         self, own: Keeper, shelf: Shelf, every: int, calls: Calls, options: SaveOptions
     ) -> None:
-        super().__init__(Amendments(own.run, lambda: True))
+        super().__init__(Amendments(own.run, own.tenure, has_mirror=True))
         self._own, self._shelf, self._calls = own, shelf, calls
         self._options = replace(options, compression=Compression.AS_STORED, progress=self._advance)
         self._copier = Copier(own, shelf, self.amendments, every, self._options)
@@ -102,7 +102,7 @@ class MirrorRelay(Relay):
             listing = self._own.run.survey()
             copier.find_urgent()
             copier.waiting &= set(listing.folders.values())
-            steps = standing(shelf.steps, self.amendments.pending(listing))
+            steps = shelf.standing(self.amendments.pending(listing))
             return self._crew.get().issue(), sorted(steps), shelf.metadata
 
         ticket, steps, metadata = group.decide(news)

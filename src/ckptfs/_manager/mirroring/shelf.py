@@ -1,17 +1,16 @@
 """The mirror's own run: opened on first use, and with a memory of the steps that it holds."""
 
 from collections.abc import Collection
+from dataclasses import replace
 from typing import Any
 
 from ckptfs._commit.status import State
-from ckptfs._manager.amendments import Amendments
+from ckptfs._manager.amendments import Amendment
 from ckptfs._manager.damage import Damage
 from ckptfs._manager.mirroring.settings import Mirror, check_apart, describe
-from ckptfs._manager.relay import Relay
 from ckptfs._manager.retention import Retention
 from ckptfs._manager.run import Listing, Run
 from ckptfs._manager.saving import Keeper
-from ckptfs._manager.tidying import Tidier
 from ckptfs._storage.base import Storage
 from ckptfs._storage.folder import Folder
 from ckptfs._storage.forks import ProcessLocal
@@ -35,6 +34,7 @@ class Shelf:
         self.metadata: dict[str, Any] | None = None
         """The run's, as last read from the mirror or written to it."""
         self._committed: Collection[str] = ()
+        self._last_resumed = 0.0
 
     def __str__(self) -> str:
         return self._name
@@ -55,9 +55,18 @@ class Shelf:
                 self.damage.note(step.number)
             if run.counts(step):
                 committed.add(step.folder.name)
-        self._committed = committed
+        self._committed, self._last_resumed = committed, self.keeper.tenure.last_resumed(listing)
         self.steps = frozenset(listing.folders[name] for name in committed)
         return listing
+
+    def in_force(self, amendments: list[Amendment]) -> list[Amendment]:
+        """A job that resumed later, and never saw a note, has gone on from the steps it voids."""
+        return [each for each in amendments if each.time > self._last_resumed]
+
+    def standing(self, amendments: list[Amendment]) -> set[int]:
+        """The known steps that no note has voided."""
+        notes = self.in_force(amendments)
+        return {step for step in self.steps if not any(each.voids(step) for each in notes)}
 
     def forget(self, step: int) -> None:
         """After its deletion, which may leave its folder."""
@@ -74,8 +83,7 @@ class Shelf:
         own, self._location = self._own, locate(self._where)
         check_apart(own.run.root.location, self._location, on_disk=True)
         run = Run(Folder(self._location), own.run.name_format, allow_unmarked=False)
-        relay = Relay(Amendments(run, lambda: False))
-        return Keeper(run, own.tenure.over(run), Tidier(run, self._retention), relay, self.damage)
+        return replace(Keeper.of(run, self._retention, own.tenure.over(run)), damage=self.damage)
 
 
 def _anchored(where: Where) -> Where:

@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 from ckptfs._commit.status import inspect
 from ckptfs._commit.steps import Step
 from ckptfs._manager import run_metadata
-from ckptfs._manager.amendments import Amendment, standing
+from ckptfs._manager.amendments import Amendment
 from ckptfs._manager.calls import Calls
 from ckptfs._manager.mirroring.relay import MirrorRelay
 from ckptfs._manager.mirroring.settings import Mirror
@@ -58,7 +58,7 @@ class MirroredTiers(Tiers):
 
     def latest(self, search: Search, passed: Passed) -> tuple[int, Step] | None:
         own, amendments = super().latest(search, passed), self._amendments()
-        known = max(standing(self._shelf.steps, amendments), default=-1)
+        known = max(self._shelf.standing(amendments), default=-1)
         if own and own[1].number >= known and not (passed or search.resumes or self._may_ask):
             return own
         try:
@@ -66,7 +66,7 @@ class MirroredTiers(Tiers):
                 raise self._outage
             self._outage = None
             self._shelf.survey(afresh=search.resumes and not passed)
-            steps = standing(self._shelf.steps, amendments) - {n for tier, n in passed if tier}
+            steps = self._shelf.standing(amendments) - {n for tier, n in passed if tier}
             if steps and (own is None or max(steps) > own[1].number):
                 folder = self.run(1).folder_of(max(steps))
                 return 1, Step(max(steps), folder, inspect(folder))
@@ -81,7 +81,7 @@ class MirroredTiers(Tiers):
         return search.fallback or search.resumes or (tier == 0 and self._is_mirrored(number))
 
     def older(self, search: Search, number: int) -> Iterator[Step]:
-        numbers = sorted(n for n in standing(self._shelf.steps, self._amendments()) if n < number)
+        numbers = sorted(n for n in self._shelf.standing(self._amendments()) if n < number)
         folders = ((n, self.run(1).folder_of(n)) for n in reversed(numbers))
         theirs = (Step(n, folder, inspect(folder)) for n, folder in folders)
         return heapq.merge(super().older(search, number), theirs, key=lambda step: -step.number)
@@ -145,7 +145,9 @@ class MirroredTiers(Tiers):
         return self._relay.amendments.pending(self.run().survey())
 
     def _is_mirrored(self, number: int) -> bool:
-        return bool(standing([number], self._amendments())) and _has(self.run(1), number)
+        amendments = self._amendments()
+        self._shelf.survey()
+        return number in self._shelf.standing(amendments)
 
     def _mirrored_steps(self, has_own: bool) -> set[int]:
         amendments = self._amendments()
@@ -154,7 +156,7 @@ class MirroredTiers(Tiers):
                 self._shelf.survey(afresh=True)
         except StorageError as error:
             self._bear(error, has_own, "whose steps may be left out")
-        return standing(self._shelf.steps, amendments)
+        return self._shelf.standing(amendments)
 
     def _bear(self, error: StorageError, may_go_on: bool, consequence: str) -> None:
         """An outage never makes a run look empty, and never passes in silence."""
