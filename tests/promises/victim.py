@@ -3,6 +3,7 @@
 import functools
 import itertools
 import json
+import logging
 import os
 import signal
 import sys
@@ -85,6 +86,7 @@ def _kill_one(url, workload, first, delay):
 
 
 if __name__ == "__main__":
+    logging.getLogger("ckptfs").setLevel(logging.ERROR)  # A mirror often falls behind here.
     for warm_up in WORKLOADS.values():
         warm_up(scratch := Serial("marker") / "run", 1)
     _mirrored(scratch).close()  # No thread may be running at a fork.
