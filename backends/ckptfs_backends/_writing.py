@@ -5,6 +5,9 @@ page for every few kilobytes. `O_DIRECT` spares that, but takes only whole block
 memory, and parts have any length and address. So a large file's bytes are gathered in one aligned
 buffer, which is written each time it is full. What is left at the end goes the ordinary way, as
 does everything from the moment a filesystem refuses. Either way the caller must sync the file.
+
+A direct write waits for the disk, which one file alone would leave idle half of the time. It takes
+several files at once, as in a save, to keep the disk as busy as the page cache does.
 """
 
 import errno
@@ -13,6 +16,7 @@ import os
 import sys
 
 from ckptfs import Buffer, Parts
+from ckptfs.kit import ProcessLocal
 from ckptfs_backends import _posix
 from ckptfs_backends._os_errors import translated
 
@@ -20,38 +24,44 @@ _WRITEBACK_BYTES = 8 << 20
 _SMALLEST_DIRECT_FILE = 8 << 20
 _BLOCK_BYTES = 2 << 20  # One huge page, which the kernel pins and hands to the disk in one piece.
 _REFUSALS = (errno.EINVAL, errno.ENOTSUP, errno.EOPNOTSUPP, errno.EFAULT)
+_BUSY_FILES = 4
+
+_large_files: ProcessLocal[set["_File"]] = ProcessLocal(set)
 
 
-def write(descriptor: int, parts: Parts, path: str, *, direct: bool) -> None:
-    file = _File(descriptor, parts.nbytes, direct=direct)
-    for part in parts:  # What this raises is not the disk's error.
+def write(descriptor: int, parts: Parts, path: str, *, direct: bool | None) -> None:
+    """With `direct=None`, a large file goes direct once enough others are being written."""
+    file = _File(descriptor, parts.nbytes or 0, direct)
+    try:
+        for part in parts:  # What this raises is not the disk's error.
+            with translated(path):
+                file.write(part)
+            del part  # Before the next one is made.
         with translated(path):
-            file.write(part)
-        del part  # Before the next one is made.
-    with translated(path):
-        file.finish()
+            file.finish()
+    finally:
+        _large_files.get().discard(file)
 
 
 class _File:
-    def __init__(self, descriptor: int, nbytes: int | None, *, direct: bool) -> None:
-        self._descriptor = descriptor
+    def __init__(self, descriptor: int, nbytes: int, direct: bool | None) -> None:
+        self._descriptor, self._nbytes = descriptor, nbytes
         self._written = self._flushed = 0
         self._block: _Block | None = None
-        self._is_direct = False
-        self._direct_from: int | None = None
-        if direct and (nbytes is None or nbytes >= _SMALLEST_DIRECT_FILE):
-            self._direct_from = _SMALLEST_DIRECT_FILE if nbytes is None else 0
+        self._is_direct, self._may_go_direct = False, direct is not False
+        self._files_needed = 1 if direct else _BUSY_FILES
 
     def write(self, part: Buffer) -> None:
         if not memoryview(part).nbytes:
             return
         rest = memoryview(part).cast("B")
-        if self._direct_from is not None and self._written + len(rest) > self._direct_from:
-            before, self._direct_from = self._direct_from - self._written, None
-            self._send(rest[:before])
-            rest = rest[before:]
-            if self._set_direct(True):
-                self._block = _Block()
+        if self._may_go_direct and max(self._nbytes, self._written) >= _SMALLEST_DIRECT_FILE:
+            (large_files := _large_files.get()).add(self)
+            unaligned = -self._written % _BLOCK_BYTES
+            if len(large_files) >= self._files_needed and len(rest) > unaligned:
+                self._send(rest[:unaligned])
+                rest, self._may_go_direct = rest[unaligned:], False
+                self._block = _Block() if self._set_direct(True) else None
         while rest and self._block is not None:
             rest = rest[self._block.fill(rest) :]
             if self._block.is_full:

@@ -55,7 +55,7 @@ class LocalStorage(Storage):
         concurrency=16,
     )
     url_options: ClassVar[Mapping[str, str | Option]] = {
-        "direct_io": Option("whether large writes skip the page cache; by default on disks", bool)
+        "direct_io": Option("whether large writes skip the page cache; by default some do", bool)
     }
 
     def __init__(self, root: str | os.PathLike[str], *, direct_io: bool | None = None) -> None:
@@ -229,7 +229,7 @@ class LocalStorage(Storage):
         return is_read and data == expected
 
     def _writer(self, parts: Parts, path: str) -> Callable[[int], None]:
-        direct = self._mount.suits_direct_io if self._direct_io is None else self._direct_io
+        direct = self._direct_io if self._mount.suits_direct_io else bool(self._direct_io)
         return functools.partial(_writing.write, parts=parts, path=path, direct=direct)
 
     def _reflink(self, original: int, key: str) -> bool:

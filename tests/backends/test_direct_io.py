@@ -47,12 +47,13 @@ class StrictDisk:
 
 @pytest.fixture
 def disk(monkeypatch):
+    monkeypatch.setattr(_writing, "_BUSY_FILES", 1)
     return StrictDisk(monkeypatch)
 
 
 def store(storage, size=None, *, sized=True):
     data = DATA[:size]
-    parts = slices(data, [BLOCK + 64, 4, 0, 1000, 2 * BLOCK])
+    parts = slices(data, [BLOCK + 64, 4, 0, 1000])
     storage.write("a", Parts(parts, len(data) if sized else None))
     assert storage.read("a") == data
 
@@ -64,12 +65,31 @@ def store(storage, size=None, *, sized=True):
         (LARGE, True, LARGE),
         (LARGE + BLOCK - 1, True, LARGE),
         (LARGE, False, 0),
-        (LARGE + BLOCK + 1, False, BLOCK),
+        (len(DATA), False, BLOCK),
     ],
 )
 def test_whole_blocks_of_large_files_are_direct(disk, tmp_path, size, sized, direct):
     store(LocalStorage(tmp_path), size, sized=sized)
     assert disk.direct_bytes == direct
+
+
+@pytest.mark.parametrize(("direct_io", "alone"), [(None, 0), (True, LARGE)])
+def test_by_default_only_while_other_large_files_are_written(
+    disk, tmp_path, monkeypatch, direct_io, alone
+):
+    def parts():
+        yield b"header"
+        disk.is_direct = False  # The model has one flag for all files.
+        store(storage, LARGE)
+        assert disk.direct_bytes == LARGE
+        raise InterruptedError
+
+    monkeypatch.setattr(_writing, "_BUSY_FILES", 2)
+    storage = LocalStorage(tmp_path, direct_io=direct_io)
+    with pytest.raises(InterruptedError):
+        storage.write("other", Parts(parts(), LARGE))
+    store(storage, LARGE)
+    assert disk.direct_bytes == LARGE + alone
 
 
 @pytest.mark.parametrize("sized", [True, False])

@@ -127,6 +127,7 @@ def missing_source(box: Sandbox) -> None:
     rule="During a copy every call shows the destination as it was, or the whole copy.",
     harm="A copy that is cut short leaves part of a data file under its final name.",
     fix="Publish as `write` does, in one step. Do not delete the destination first.",
+    quick=False,
 )
 def never_torn(box: Sandbox) -> None:
     _require_support(box)
