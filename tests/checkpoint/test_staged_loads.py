@@ -18,15 +18,21 @@ def staged(monkeypatch):
     monkeypatch.setattr(devices, "shares_host_memory", lambda sharding, dtype: False)
     copying, seen = {}, []
     place, read, kind = placing.Placement.place, fill.read_regions, type(jax.numpy.ones(1))
-    wait = kind.block_until_ready
+    send, wait = placing.Placement.send, kind.block_until_ready
 
     def placed(*arguments):
         array = place(*arguments)
         copying[id(array)] = array.nbytes
         return array
 
+    def sent(*arguments):
+        shards = send(*arguments)
+        copying.update({id(shard): shard.nbytes for shard in list(shards.values())[:1]})
+        return shards
+
     def waited(array):
-        copying.pop(id(array), None)
+        if copying.pop(id(array), None) is None and array.sharding.num_devices > 1:
+            copying.clear()  # It was joined from shards.
         return wait(array)
 
     def reading(*arguments):
@@ -35,6 +41,7 @@ def staged(monkeypatch):
         return values
 
     monkeypatch.setattr(placing.Placement, "place", placed)
+    monkeypatch.setattr(placing.Placement, "send", sent)
     monkeypatch.setattr(kind, "block_until_ready", waited)
     monkeypatch.setattr(fill, "read_regions", reading)
     yield seen
@@ -55,3 +62,19 @@ def test_an_array_that_fills_the_budget_is_staged_by_itself(staged, tmp_path):
     ckptfs.save(tmp_path / "a", tree)
     assert_same(ckptfs.load(tmp_path / "a", memory_budget=1024 * KIB), tree)
     assert staged == [(0, 100 * KIB), (0, 600 * KIB), (0, 100 * KIB)]
+
+
+@pytest.mark.parametrize("memory_kind", ["device", "pinned_host"])
+def test_a_large_array_is_staged_shard_by_shard(staged, tmp_path, memory_kind):
+    values = np.arange(256 * KIB, dtype="float32").reshape(512, -1)
+    ckptfs.save(tmp_path / "a", sharded(values, (8,), "x"))
+    target = sharded(values * 0, (4, 2), "x", memory_kind=memory_kind)
+    with jax.transfer_guard("disallow"):
+        loaded = ckptfs.load(tmp_path / "a", target, memory_budget=1024 * KIB)
+    assert staged == [(0, 256 * KIB)] + [(256 * KIB, 256 * KIB)] * 3
+    assert_same(loaded, sharded(values, (4, 2), "x"))
+    assert loaded.sharding == target.sharding and loaded.committed
+    assert {shard.data.sharding.memory_kind for shard in loaded.addressable_shards} == {memory_kind}
+    staged.clear()
+    ckptfs.load(tmp_path / "a", sharded(values, (4,), None, "x"), memory_budget=1024 * KIB)
+    assert staged == [(0, 1024 * KIB)]  # Shard by shard, each chunk would be read four times.

@@ -11,6 +11,7 @@ import contextlib
 import operator
 from collections.abc import Iterator, Sequence
 
+from ckptfs._chunks.jobs import stored_bytes
 from ckptfs._model.tree import ArrayLeaf, PyTree
 from ckptfs._progress import Progress, reporting
 from ckptfs._reading.fetching import Fetcher
@@ -18,6 +19,7 @@ from ckptfs._reading.orders import AsJax as AsJax
 from ckptfs._reading.orders import Order, Terms, is_staged, on_devices, orders_for
 from ckptfs._reading.orders import Wanted as Wanted
 from ckptfs._reading.read import read_regions
+from ckptfs._reading.ref import StoredRef
 from ckptfs._reading.teaming import agree
 from ckptfs._runtime.team import Team
 
@@ -29,23 +31,64 @@ def fill(
     orders = orders_for(wanted)
     terms = agree(team, orders, budget) if team and team.shares_reads else None
     if terms is None:
-        terms = Terms(orders, Fetcher(), budget, is_staged(orders), operator.attrgetter("nbytes"))
+        terms = _own_terms(orders, budget)
     budget = terms.budget // 2 if terms.is_staged else terms.budget
     total = sum(order.nbytes for order in orders) if progress else 0
-    arrays: dict[Wanted, PyTree] = {}
-    copies = _Copies(budget)
+    results, copies = _Results(), _Copies(budget)
     with reporting(progress, total, "Loading") as advance, _transfers(orders):
         for batch in _batches(terms, budget) if terms.is_staged else [terms.orders]:
             nbytes = sum(order.nbytes for order in batch) if terms.is_staged else 0
             copies.make_room(nbytes)
             regions = ((order.wanted.ref, region) for order in batch for region in order.regions)
             values = iter(read_regions(regions, budget, advance, terms.fetcher))
-            arrays.update((order.wanted, _finish(order, values)) for order in batch)
+            made = [array for order in batch for array in results.take(order, values)]
             del values  # Before the next batch is read.
             if terms.is_staged:
-                copies.add([arrays[order.wanted] for order in batch if order.placement], nbytes)
+                copies.add(made, nbytes)
         copies.wait()
-    return [arrays[each] for each in wanted]
+    return [results.arrays[each] for each in wanted]
+
+
+def _own_terms(orders: list[Order], budget: int) -> Terms:
+    if staged := is_staged(orders):
+        orders = [part for order in orders for part in _by_shards(order, budget // 4)]
+    return Terms(orders, Fetcher(), budget, staged, operator.attrgetter("nbytes"))
+
+
+def _by_shards(order: Order, most_bytes: int) -> list[Order]:
+    """Makes an order of each shard of a large array, unless that would read its chunks again."""
+    ref, regions = order.wanted.ref.unconverted, order.regions
+    if len(regions) > 1 and order.nbytes > most_bytes and isinstance(ref, StoredRef):
+        apart = sum(stored_bytes(ref.tree, ref.leaf, [region]) for region in regions)
+        if apart == stored_bytes(ref.tree, ref.leaf, regions):
+            return [order._replace(regions=[region], shard=n) for n, region in enumerate(regions)]
+    return [order]
+
+
+class _Results:
+    def __init__(self) -> None:
+        self.arrays: dict[Wanted, PyTree] = {}
+        self._shards: dict[Wanted, dict[object, PyTree]] = collections.defaultdict(dict)
+
+    def take(self, order: Order, values: Iterator[PyTree]) -> list[PyTree]:
+        """Takes the values of an order's regions. Returns what it handed to JAX."""
+        wanted, regions, placement, shard = order
+        if not (placement and wanted.jax):
+            self.arrays[wanted] = next(values)
+            return []
+        key_impl, path = wanted.jax.key_impl, wanted.path
+        if shard is not None:
+            sent = placement.send(shard, next(values))
+            self._shards[wanted] |= sent
+            if shard < len(placement.regions) - 1:
+                return list(sent.values())
+            array = placement.join(self._shards.pop(wanted), key_impl, path)
+        elif not regions and (resident := on_devices(wanted.ref)) is not None:
+            array = placement.move(resident, key_impl, path)
+        else:
+            array = placement.place([next(values) for _ in regions], key_impl, path)
+        self.arrays[wanted] = array
+        return [array]
 
 
 class _Copies:
@@ -82,24 +125,15 @@ def _transfers(orders: list[Order]) -> contextlib.AbstractContextManager[None]:
     return explicit_transfers()
 
 
-def _finish(order: Order, values: Iterator[PyTree]) -> PyTree:
-    wanted, regions, placement = order
-    if not (placement and wanted.jax):
-        return next(values)
-    if not regions and (resident := on_devices(wanted.ref)) is not None:
-        return placement.move(resident, wanted.jax.key_impl, wanted.path)
-    return placement.place([next(values) for _ in regions], wanted.jax.key_impl, wanted.path)
-
-
 def _batches(terms: Terms, most_bytes: int) -> Iterator[list[Order]]:
     """Two of them fit in `most_bytes`, unless one array or family takes more than half.
 
     Arrays that are cut from one stored array share its chunks, so they go together if they fit.
     """
-    families: dict[ArrayLeaf, list[Order]] = {}
+    families: dict[tuple[ArrayLeaf, int | None], list[Order]] = {}
     for order in terms.orders:
         ref = order.wanted.ref
-        families.setdefault(next(ref.stored(), ref).leaf, []).append(order)
+        families.setdefault((next(ref.stored(), ref).leaf, order.shard), []).append(order)
     batch: list[Order] = []
     nbytes = 0
     for family in families.values():

@@ -43,6 +43,8 @@ class Order(NamedTuple):
     wanted: Wanted
     regions: list[Region]
     placement: Placement | None
+    shard: int | None = None
+    """Which of the placement's regions it is for, if they are staged one by one."""
 
     @property
     def nbytes(self) -> int:

@@ -97,7 +97,7 @@ class _Wish:
         self.outline: list[str] = []
         numbered: dict[ArrayLeaf, tuple[int, StoredRef]] = {}
         spell = functools.cache(_spell)
-        for wanted, _, placement in self.orders:
+        for wanted, _, placement, _ in self.orders:
             refs, ref = made_of[wanted], wanted.ref
             numbers = [numbered.setdefault(r.leaf, (len(numbered), r))[0] for r in refs]
             names = [

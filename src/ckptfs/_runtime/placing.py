@@ -23,8 +23,8 @@ class Placement:
     dtype: DType
     regions: list[Region]
     """The distinct shards that this process needs."""
-    region_of_device: list[int]
-    assemble: Callable[[Sequence[Array]], jax.Array]
+    region_of_device: dict[Any, int]
+    assemble: Callable[[Sequence[Any]], jax.Array]
     memory_format: Any
     """JAX's `Format`, if the target asks for an order of axes in memory."""
     is_adopted: bool
@@ -34,7 +34,20 @@ class Placement:
 
     def place(self, shards: list[Array], key_impl: str | None, path: Path) -> jax.Array:
         """Does not wait for copies to devices."""
-        array = self.assemble([shards[number] for number in self.region_of_device])
+        array = self.assemble([shards[number] for number in self.region_of_device.values()])
+        return self._finish(array, key_impl, path)
+
+    def send(self, region: int, values: Array) -> dict[Any, jax.Array]:
+        """Starts to copy one of the `regions` to each device that holds it."""
+        return {
+            device: jax.device_put(values, on_device(device, self.sharding.memory_kind))
+            for device, number in self.region_of_device.items()
+            if number == region
+        }
+
+    def join(self, sent: dict[Any, jax.Array], key_impl: str | None, path: Path) -> jax.Array:
+        """Makes the array from what `send` returned for all regions."""
+        array = self.assemble([sent[device] for device in self.region_of_device])
         return self._finish(array, key_impl, path)
 
     def move(self, array: jax.Array, key_impl: str | None, path: Path) -> jax.Array:
@@ -154,9 +167,10 @@ def _placement(
     shard = sharding.shard_shape(shape)  # Raises unless the shape divides evenly.
     indices = sharding.addressable_devices_indices_map(shape)
     numbers: dict[Region, int] = {}
-    of_device = [
-        numbers.setdefault(grid.region_of(i, shape), len(numbers)) for i in indices.values()
-    ]
+    of_device = {
+        device: numbers.setdefault(grid.region_of(index, shape), len(numbers))
+        for device, index in indices.items()
+    }
     is_adopted = devices.shares_host_memory(sharding, dtype)
     assemble = internals.assembler(
         shape, dtype, sharding, list(indices), committed=committed, weak_type=weak_type
