@@ -22,7 +22,7 @@ from ckptfs._storage import events
 from ckptfs._storage.folder import Folder
 from ckptfs._writing.agreement import agree_on_plan, confirm_shared
 from ckptfs._writing.contribution import Contribution
-from ckptfs._writing.increment import Base, agree_on_base
+from ckptfs._writing.increment import Base, Increment, agree_on_base
 from ckptfs._writing.plan import SavePlan
 
 _log = logging.getLogger("ckptfs")
@@ -71,8 +71,10 @@ class SaveJob:
         plan, increment = self.plan, self.plan.options.increment
         if increment is None:
             return None
-        if plan.options.layout is Layout.ZARR:
-            _log.info("writing everything, since the layout 'zarr' has no files to clone")
+        if plan.options.layout is Layout.ZARR or not plan.folder.can_clone_from(plan.folder):
+            _log.info("writing everything, since files of %s cannot be cloned", plan.folder)
+            agree_on_base(Increment(None), [], self.group)  # Another's storage may differ.
+            return None
         return agree_on_base(increment, [*plan.trees, *plan.own_trees], self.group)
 
     def _follow(self) -> None:
@@ -100,7 +102,7 @@ class SaveJob:
                 writer = ChunkWriter(
                     work / name, values.fetch, advance, options.memory_budget, copies
                 )
-                if base and skeleton.layout is Layout.OCDBT:
+                if base:
                     written[name] = base.write(name, skeleton, values, writer, chunks[name], files)
                 else:
                     written[name] = body.write_chunks(skeleton, writer, chunks[name], files)
