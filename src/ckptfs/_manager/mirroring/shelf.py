@@ -33,7 +33,7 @@ class Shelf:
         """As last seen, here or by the leader. Amendments may have voided some."""
         self.metadata: dict[str, Any] | None = None
         """The run's, as last read from the mirror or written to it."""
-        self._committed: Collection[str] = ()
+        self._looked_into: Collection[str] = ()
         self._last_resumed = 0.0
 
     def __str__(self) -> str:
@@ -47,7 +47,7 @@ class Shelf:
         """Brings `steps` up to date. Looks into each step only once, unless `afresh`."""
         run = self.keeper.run
         listing = run.survey()
-        committed = set() if afresh else listing.folders.keys() & self._committed
+        committed = set() if afresh else listing.folders.keys() & self._looked_into
         for step in run.root.map(
             lambda n: run.look(listing, n), listing.folders.keys() - committed
         ):
@@ -55,7 +55,7 @@ class Shelf:
                 self.damage.note(step.number)
             if run.counts(step):
                 committed.add(step.folder.name)
-        self._committed, self._last_resumed = committed, self.keeper.tenure.last_resumed(listing)
+        self._looked_into, self._last_resumed = committed, self.keeper.tenure.last_resumed(listing)
         self.steps = frozenset(listing.folders[name] for name in committed)
         return listing
 
@@ -71,7 +71,7 @@ class Shelf:
     def forget(self, step: int) -> None:
         """After its deletion, which may leave its folder."""
         parse = self._own.run.name_format.parse_name
-        self._committed = {name for name in self._committed if parse(name) != step}
+        self._looked_into = {name for name in self._looked_into if parse(name) != step}
         self.steps -= {step}
         self.damage.steps.discard(step)
 
