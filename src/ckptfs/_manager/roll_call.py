@@ -53,7 +53,8 @@ class RollCall:
         self._me, self._number = process_index(), 0
         self._feed, self._first_is_looking = Feed(self._keys / "calls"), False
         # All may be looking, and the service is one process's.
-        self._pause = min(2.0 if self._me else 0.5, 0.1 * process_count() / 32)
+        pause = min(2.0, 0.1 * process_count() / 32)
+        self._pause = pause if self._me else pause / 2
         self._next_look = 0.0
         self._stop = threading.Event()
         # Whoever calls the roll after this waits for our answer; any earlier call we now see.
