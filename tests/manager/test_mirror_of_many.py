@@ -1,11 +1,14 @@
 """A job of real processes that share their mirror's copies while the loop does other things."""
 
+import os
 import shutil
+import signal
 import threading
 import time
 
 import jax
 import numpy as np
+import pytest
 from jax.experimental.multihost_utils import sync_global_devices
 
 import ckptfs
@@ -78,3 +81,19 @@ def test_processes_share_the_copying(tmp_path):
     run_together(2, script, tmp_path, devices=1)
     assert ckptfs.verify(tmp_path / "mirror/6").ok
     assert plain(tmp_path / "mirror").load(6, tree(0) | {"w": np.zeros(2, "f")})["w"][1] == 6
+
+
+def preempted(directory):
+    root = ckptfs.locate(directory)
+    run = ckptfs.CheckpointManager(root / "fast", 2, 1, mirror=ckptfs.Mirror(root / "mirror", 4))
+    for step in range(10**6):
+        if (jax.process_index(), step) == (1, 20):
+            os.kill(os.getpid(), signal.SIGTERM)
+        save(run, step)
+
+
+@pytest.mark.soak
+def test_the_preemption_save_of_many_is_mirrored(tmp_path):
+    script = "from tests.manager.test_mirror_of_many import preempted; preempted(sys.argv[1])"
+    run_together(3, script, tmp_path, devices=1, codes=dict.fromkeys(range(3), 143))
+    assert plain(tmp_path / "mirror").latest_step() == plain(tmp_path / "fast").latest_step() >= 20

@@ -58,13 +58,13 @@ class MirroredTiers(Tiers):
 
     def latest(self, search: Search, passed: Passed) -> tuple[int, Step] | None:
         own, amendments = super().latest(search, passed), self._amendments()
+        self._outage = self._outage if passed else None
         known = max(self._shelf.standing(amendments), default=-1)
         if own and own[1].number >= known and not (passed or search.resumes or self._may_ask):
             return own
         try:
-            if passed and self._outage:
+            if self._outage:
                 raise self._outage
-            self._outage = None
             self._shelf.survey(afresh=search.resumes and not passed)
             steps = self._shelf.standing(amendments) - {n for tier, n in passed if tier}
             if steps and (own is None or max(steps) > own[1].number):
