@@ -221,7 +221,10 @@ CHANGES = {
 }
 
 
-@pytest.mark.parametrize("setting", ["usual", "outage", "no mirror", "fast tier lost"])
+@pytest.mark.parametrize(
+    "setting",
+    [pytest.param("usual", marks=pytest.mark.soak), "outage", "no mirror", "fast tier lost"],
+)
 @pytest.mark.parametrize("name", CHANGES)
 def test_what_was_given_up_does_not_come_back(manager, bucket, fast, name, setting):
     change, expected = CHANGES[name]
