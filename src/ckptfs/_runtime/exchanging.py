@@ -6,13 +6,16 @@ lose a bit, and what is compiled does not depend on the arrays. A frame has lane
 one lane follow each other from frame to frame.
 
 A process that waits in a collective hears nothing else. All that can fail therefore comes before an
-exchange of the team's, and from there on each process sends every frame, whatever befalls it.
+exchange of the team's, and from there on each process sends every frame, whatever befalls it. If
+one dies there, the others give up on the collective after a time.
 """
 
 import collections
 import contextlib
 import functools
+import math
 import operator
+import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
@@ -31,6 +34,7 @@ _WORD = np.dtype("uint32")
 _ALIGNMENT = 16  # The widest element, so that none is cut in two by the end of a frame.
 _LEAST_LANE_BYTES = 1 << 10
 _LARGEST_FRAME_BYTES = 32 << 20
+_LONGEST_FRAME_SECONDS = 60.0  # Below the 100 s after which JAX itself ends every process.
 
 
 class Parcel(NamedTuple):
@@ -42,6 +46,8 @@ class Parcel(NamedTuple):
 
 _Lane: TypeAlias = collections.deque[tuple[int, Parcel]]
 """Parcels with their offsets, in order."""
+_Send: TypeAlias = Callable[[Array, float], Array]
+"""Sends a frame, and waits so many seconds for the one that comes back."""
 
 
 class _Route(NamedTuple):
@@ -68,7 +74,7 @@ class Exchange:
             return "not every process has a device"
         route = self._route(1, 1)
         # One that cannot even compile would leave the others waiting in the trial.
-        for attempt in (self._sender, lambda route: self._sender(route)(_frame(route))):
+        for attempt in (self._sender, lambda route: self._sender(route)(_frame(route), math.inf)):
             problem = None
             try:
                 attempt(route)
@@ -92,9 +98,7 @@ class Exchange:
             (sent if sender == self._team.index else received).append((length, parcel))
             length += _room_for(parcel)
         route = self._route(1, length)
-        send, frame = self._sender(route), _frame(route)
-        self._team.confirm()
-        _run(send, frame, length, {0: sent}, {0: received})
+        self._move(route, length, {0: sent}, {0: received})
 
     def swap(
         self, sent: Mapping[int, Sequence[Parcel]], received: Mapping[int, Sequence[Parcel]]
@@ -113,9 +117,18 @@ class Exchange:
             to = of = {process: process for process in range(size)}
         outgoing = {to[process]: _lane(parcels) for process, parcels in sent.items()}
         incoming = {of[process]: _lane(parcels) for process, parcels in received.items()}
+        self._move(route, length, outgoing, incoming)
+
+    def _move(
+        self, route: _Route, length: int, outgoing: dict[int, _Lane], incoming: dict[int, _Lane]
+    ) -> None:
         send, frame = self._sender(route), _frame(route)
         self._team.confirm()
-        _run(send, frame, length, outgoing, incoming)
+        try:
+            _run(send, frame, length, outgoing, incoming)
+        except ProcessError:
+            self._team.disband()
+            raise
 
     def _route(self, lanes: int, length: int) -> _Route:
         """There are two widths: a narrow one keeps a few bytes from costing a whole frame."""
@@ -124,7 +137,7 @@ class Exchange:
         narrow = max(wide // 32, _LEAST_LANE_BYTES)
         return _Route(lanes, narrow if length <= 8 * narrow else wide)
 
-    def _sender(self, route: _Route) -> Callable[[Array], Array]:
+    def _sender(self, route: _Route) -> _Send:
         with _own_settings():
             return _compile(self._devices, self._team.index, route)
 
@@ -154,7 +167,7 @@ def _frame(route: _Route) -> Array:
 
 
 def _run(
-    send: Callable[[Array], Array],
+    send: _Send,
     frame: Array,
     length: int,
     outgoing: Mapping[int, _Lane],
@@ -172,7 +185,7 @@ def _run(
         except BaseException as error:
             failure, outgoing, incoming = error, {}, {}
         try:
-            arrived = send(frame)
+            arrived = send(frame, _LONGEST_FRAME_SECONDS)
             for number, lane in incoming.items():
                 for values, room in _places(lane, arrived[number], start):
                     dtypes.assign(values, room)
@@ -212,7 +225,7 @@ def _own_settings() -> Iterator[None]:
 
 
 @functools.lru_cache(maxsize=64)
-def _compile(devices: tuple[Any, ...], me: int, route: _Route) -> Callable[[Array], Array]:
+def _compile(devices: tuple[Any, ...], me: int, route: _Route) -> _Send:
     size, spec = len(devices), PartitionSpec(_AXIS)
 
     def collective(frame: jax.Array) -> Any:
@@ -230,13 +243,23 @@ def _compile(devices: tuple[Any, ...], me: int, route: _Route) -> Callable[[Arra
     mapped = jax.shard_map(collective, mesh=mesh, in_specs=spec, out_specs=spec, check_vma=False)
     program = jax.jit(mapped).lower(jax.ShapeDtypeStruct(shape, _WORD, sharding=sharding)).compile()
 
-    def send(frame: Array) -> Array:
+    def send(frame: Array, seconds: float) -> Array:
         try:
             with _own_settings():
                 own = [jax.device_put(frame, devices[me])]
                 arrived = program(jax.make_array_from_single_device_arrays(shape, sharding, own))
-                return np.asarray(arrived.addressable_data(0))
-        except (RuntimeError, ValueError) as error:
+                return np.asarray(_when_ready(arrived.addressable_data(0), seconds))
+        except (RuntimeError, ValueError, TimeoutError) as error:
             raise ProcessError(f"a collective failed, so a process may be dead: {error}") from error
 
     return send
+
+
+def _when_ready(array: Any, seconds: float) -> Any:
+    """JAX's own wait has no limit."""
+    start = time.monotonic()
+    while not array.is_ready():
+        if (waited := time.monotonic() - start) > seconds:
+            raise TimeoutError(f"it did not end within {seconds:g} s")
+        time.sleep(min(max(waited / 16, 1e-4), 0.05))
+    return array

@@ -60,6 +60,10 @@ class Team:
         """Returns once every process has come this far."""
         self.decide(lambda offers: None)
 
+    def disband(self) -> None:
+        """For an error after which the others may never answer. The group then tells them."""
+        self._goes_on = False
+
     def _exchange(self, message: dict[str, Any], action: Callable[[list[Any]], Any]) -> Any:
         def answer(messages: list[dict[str, Any]]) -> dict[str, Any]:
             for process, each in enumerate(messages):
