@@ -18,8 +18,9 @@ from ckptfs._model.dtypes import Array, DType
 from ckptfs._model.grid import Shape
 from ckptfs._model.indexing import parse_index
 from ckptfs._model.tree import describe, dotted
-from ckptfs._reading.fill import AsJax, Wanted, fill
+from ckptfs._reading.fill import fill
 from ckptfs._reading.operands import converted
+from ckptfs._reading.orders import AsJax, Wanted
 from ckptfs._reading.read import read_regions, read_whole
 from ckptfs._reading.rearranging import indexed
 from ckptfs._reading.ref import ArrayRef, Lazy, StoredRef, ref_of

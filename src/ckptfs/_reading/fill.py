@@ -15,9 +15,7 @@ from ckptfs._chunks.jobs import stored_bytes
 from ckptfs._model.tree import ArrayLeaf, PyTree
 from ckptfs._progress import Progress, reporting
 from ckptfs._reading.fetching import Fetcher
-from ckptfs._reading.orders import AsJax as AsJax
-from ckptfs._reading.orders import Order, Terms, is_staged, on_devices, orders_for
-from ckptfs._reading.orders import Wanted as Wanted
+from ckptfs._reading.orders import Order, Terms, Wanted, is_staged, on_devices, orders_for
 from ckptfs._reading.read import read_regions
 from ckptfs._reading.ref import StoredRef
 from ckptfs._reading.teaming import agree
