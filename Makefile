@@ -15,7 +15,7 @@ FLOORS = .venv-floors
 # The tests start many processes, and without cached bytecode each would compile JAX anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-long test-servers test-floors lint install-check bench soak soak-servers fuzz
+.PHONY: demo test test-long test-servers test-floors lint install-check bench bench-jobs soak soak-servers fuzz
 .PHONY: setup servers floors
 
 demo: $(VENV)/.library
@@ -46,6 +46,10 @@ install-check: setup
 
 bench: setup
 	$(RUN) -m benchmarks $(ARGS)
+
+bench-jobs: setup
+	$(RUN) -m benchmarks.together
+	$(RUN) -m benchmarks.coordination
 
 soak: setup
 	$(RUN) -m tests.promises.soak --kills 1000

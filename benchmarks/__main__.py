@@ -9,13 +9,16 @@ import platform
 import tempfile
 from importlib import metadata
 
-from benchmarks import chart, latency, memory, scale, speed
+from benchmarks import accelerator, chart, incremental, latency, memory, scale, speed, steps
 from benchmarks.measuring import in_new_process
 from benchmarks.targets import targets
 
 SECTIONS = {
     "speed": speed.speed,
     "blocking": speed.blocking,
+    "steps": steps.steps,
+    "incremental": incremental.incremental,
+    "accelerator": accelerator.accelerator,
     "growth": speed.growth,
     "latency": latency.latency,
     "scale": scale.scale,

@@ -52,6 +52,14 @@ def evict(folder: pathlib.Path) -> None:
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
+def warm_up(folder: pathlib.Path) -> None:
+    """Brings a folder's files into the page cache."""
+    for path in filter(pathlib.Path.is_file, folder.rglob("*")):
+        with path.open("rb") as file:
+            while file.read(MIB):
+                pass
+
+
 def in_new_process(function: Callable[..., Any], *arguments: Any) -> Any:
     """Keeps what one benchmark leaves in the allocator away from the next."""
     context = multiprocessing.get_context("spawn")

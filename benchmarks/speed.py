@@ -12,7 +12,15 @@ import orbax.checkpoint as ocp
 import ckptfs
 from benchmarks import workloads
 from benchmarks.contenders import Contender, contenders, target_of
-from benchmarks.measuring import GIB, back_free_memory, evict, in_new_process, measure, summarize
+from benchmarks.measuring import (
+    GIB,
+    back_free_memory,
+    evict,
+    in_new_process,
+    measure,
+    summarize,
+    warm_up,
+)
 from benchmarks.workloads import Tree
 
 _TREES = {
@@ -62,6 +70,7 @@ def _cycle(contender: Contender, path: pathlib.Path, tree: Tree, target: Tree) -
     os.sync()
     back_free_memory(3 * nbytes)
     _, saving = measure(lambda: contender.save(path, tree))
+    warm_up(path)  # A large save leaves nothing in the page cache.
     warm = load()
     evict(path)
     cold = load()

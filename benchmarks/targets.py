@@ -26,6 +26,12 @@ def targets(results: dict[str, Any]) -> Iterator[Target]:
         yield Target(f"{workload}, blocked: Orbax / ckptfs", ratio, ">=", 10)
         if workload == "1 GiB in 32 arrays":
             yield Target(f"{workload}, blocked: ms", 1000 * blocked["ckptfs"]["seconds"], "<=", 20)
+    if steps := results.get("steps"):
+        yield from _steps(steps["5,000 small arrays"], steps["1,000 arrays of 256 shards"])
+    if incremental := results.get("incremental"):
+        yield from _incremental(incremental["1% changing"], incremental["all changing"])
+    if accelerator := results.get("accelerator"):
+        yield Target("300 arrays on a device: compilations", accelerator["compilations"], "<=", 0)
     for case, phases in results.get("growth", {}).items():
         for phase, (less, more) in phases.items():
             yield Target(f"{case}, {phase}: growth", more["seconds"] / less["seconds"], "<=", 12)
@@ -41,6 +47,24 @@ def targets(results: dict[str, Any]) -> Iterator[Target]:
     if scale := results.get("scale"):
         yield Target("1,024 processes: merge seconds", scale["primary"]["seconds"], "<=", 10)
         yield Target("1,024 processes: merge MiB", scale["primary"]["extra_mib"], "<=", 1024)
+
+
+def _steps(small: dict[str, Any], sharded: dict[str, Any]) -> Iterator[Target]:
+    ratio = _ratio(small, "ckptfs", "safetensors")
+    yield Target("5,000 small arrays, each step: ckptfs / safetensors", ratio, "<=", 1.5)
+    ratio = _ratio(small, "ckptfs", "Orbax", "blocked")
+    yield Target("5,000 small arrays, each step, blocked: ckptfs / Orbax", ratio, "<=", 0.05)
+    ratio = _ratio(sharded, "later", "first", "blocked_cpu")
+    yield Target("1,000 arrays of 256 shards, blocked: later / first", ratio, "<=", 0.1)
+
+
+def _incremental(few: dict[str, Any], every: dict[str, Any]) -> Iterator[Target]:
+    yield Target("1% changing: percent written", 100 * few["share_written"], "<=", 2)
+    for name, goal in (("Orbax", 10), ("floor", 5)):
+        ratio = _ratio(few, name, "incremental")
+        yield Target(f"1% changing: {name} / incremental", ratio, ">=", goal)
+    ratio = _ratio(every, "incremental", "plain")
+    yield Target("all changing: incremental / plain", ratio, "<=", 1.15)
 
 
 def _speed(workload: str, phases: dict[str, Any]) -> Iterator[Target]:
@@ -63,5 +87,5 @@ def _speed(workload: str, phases: dict[str, Any]) -> Iterator[Target]:
         yield Target(f"{workload}, {phase}: ckptfs / floor", ratio, "<=", slack)
 
 
-def _ratio(samples: dict[str, Any], one: str, other: str) -> float:
-    return samples[one]["seconds"] / samples[other]["seconds"]
+def _ratio(samples: dict[str, Any], one: str, other: str, field: str = "seconds") -> float:
+    return samples[one][field] / samples[other][field]

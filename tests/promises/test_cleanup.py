@@ -223,3 +223,14 @@ def test_every_backend_is_cleaned(root):
 def test_a_bad_age_is_refused(age, tmp_path):
     with pytest.raises(ckptfs.InvalidArgumentError, match="older_than"):
         ckptfs.cleanup(tmp_path, older_than=age)
+
+
+def test_an_item_of_a_half_deleted_step_is_not_restored():
+    storage = Serial("marker")
+    save_step(storage / "run", 1)
+    at = deleting("config/commit_success.txt")
+    crash(storage, lambda faulty: save_step(faulty / "run", 2, keep_last=1), at)
+    left = files(storage / "run/1").keys()
+    save_step(storage / "run", 3, keep_last=1)
+    assert files(storage / "run/1").keys() <= left
+    assert_cleans_up(storage / "run", {"1": None, "2": None, "3": 3})

@@ -208,7 +208,10 @@ def _survey(root: Folder) -> dict[str, dict[str, Entry]]:
         elif (attempt := names.attempt_of(name)) and not names.is_data(name):
             attempts.setdefault(dirname(name), set()).add(attempt)
     for home, found in attempts.items():
-        is_item = home and found <= attempts.get(dirname(home), set())
+        above = attempts.get(dirname(home), set())
+        # A deletion may have taken the step's record before its item's.
+        lists = (join(dirname(home), names.attempt_file(each, names.PENDING)) for each in above)
+        is_item = home and (found <= above or any(name in entries for name in lists))
         if not is_item or join(home, names.CHECKPOINT_METADATA) in entries:
             homes[home] = {}
     for name, entry in entries.items():

@@ -85,7 +85,7 @@ class Board:
         with self.lock:
             self._seats.add(seat)
             if (reaction or seat.shared_schedule) and is_distributed() and not self._roll_call:
-                self._roll_call = RollCall(self)
+                self._roll_call = RollCall(self, self._is_looking)
         return seat
 
     def arrive(self, seat: Seat, step: int) -> Urge:
@@ -148,8 +148,8 @@ class Board:
 
     def reason_to_call(self) -> str | None:
         with self.lock:
-            seats, is_watching = list(self._seats), self._stop_bars is None and self._watchers()
-            if is_watching and self._sigterm.has_reached_any_process():
+            seats = list(self._seats)
+            if self._is_looking() and self._sigterm.has_reached_any_process():
                 return _STOP
         for seat in seats if process_index() == 0 else ():
             schedule = seat.shared_schedule
@@ -196,6 +196,10 @@ class Board:
         self._stop_bars = verdict
         if not self._sigterm.has_arrived:
             self._sigterm.note_arrival("a process of this job")
+
+    def _is_looking(self) -> bool:
+        with self.lock:
+            return self._stop_bars is None and bool(self._watchers())
 
     def _watchers(self) -> list[Seat]:
         return [seat for seat in list(self._seats) if seat.reaction]
