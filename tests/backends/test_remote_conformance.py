@@ -32,7 +32,7 @@ class TestGcs(ConformanceSuite):
         return failing
 
 
-@pytest.mark.long
+@pytest.mark.soak  # moto takes minutes. CI has the quick run on three real servers.
 class TestS3(ConformanceSuite):
     listing_objects = 1010  # Just past one page.
 
