@@ -49,10 +49,10 @@ def chain(storage, trees, **options):
 
 
 @pytest.mark.parametrize("options", [{}, SMALL_CHUNKS, {"compression": "zstd"}], ids=str)
-def test_from_the_third_save_on_only_what_changed_is_written(options):
+def test_only_what_changed_is_written(options):
     storage = MemoryStorage()
     shares = chain(storage, map(state, range(5)), **options)
-    assert min(shares[:2]) > 0.9 and max(shares[2:]) < 0.002
+    assert shares[0] > 0.9 and max(shares[1:]) < 0.002
     assert data_stored(storage / "4") < 1.01 * FROZEN.nbytes
 
 
@@ -140,6 +140,23 @@ def test_a_tree_that_changes_its_form(change):
     chain(MemoryStorage(), [{"w": FROZEN}] * 2 + [change(FROZEN)] * 2 + [{"w": FROZEN}])
 
 
+def test_unchanged_chunks_get_files_of_their_own():
+    shares = chain(MemoryStorage(), [state(step, changing=4) for step in range(4)])
+    assert [round(share, 2) for share in shares] == [1, 1, 0.5, 0.5]
+
+
+@pytest.mark.parametrize("damaged_byte", [0, -1])
+def test_a_plain_base_is_read_before_it_is_cloned(damaged_byte):
+    storage = MemoryStorage()
+    ckptfs.save(storage / "plain", FROZEN)
+    name, data = max(files(storage / "plain").items(), key=lambda file: len(file[1]))
+    data = bytearray(data)
+    data[damaged_byte] ^= 1
+    put(storage / "plain" / name, data)
+    ckptfs.save(storage / "next", FROZEN, base=storage / "plain")
+    assert ckptfs.verify(storage / "next").ok
+
+
 def test_dead_bytes_stay_below_a_quarter():
     storage = MemoryStorage()
     trees = [state(0), state(0), *(state(n, changing=n) for n in range(1, 9))]
@@ -151,7 +168,7 @@ def test_dead_bytes_stay_below_a_quarter():
 
 def test_every_so_many_saves_one_is_written_in_full():
     shares = chain(MemoryStorage(), map(state, range(9)), full_every=3)
-    assert [number for number, share in enumerate(shares) if share > 0.5] == [0, 1, 3, 6]
+    assert [number for number, share in enumerate(shares) if share > 0.5] == [0, 3, 6]
 
 
 @pytest.mark.parametrize("notice", [ckptfs.load, ckptfs.verify])

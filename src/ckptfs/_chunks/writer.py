@@ -270,11 +270,10 @@ class _File:
             self._reported = done
 
 
-def stored_crc(chunk: Chunk, values: Array) -> int:
-    """The checksum that writing a chunk would give it."""
-    metadata = chunk.leaf.type.metadata
-    payload: Buffer = bytes_of(as_stored(values, metadata))
-    return crc32c(zstandard.compress(payload, _ZSTD_LEVEL) if metadata.compressed else payload)
+def encoded(values: Array, metadata: ArrayMetadata) -> Buffer:
+    """The bytes that writing a chunk would store, less their CRC."""
+    payload = bytes_of(as_stored(values, metadata))
+    return zstandard.compress(payload, _ZSTD_LEVEL) if metadata.compressed else payload
 
 
 def as_stored(values: Array, metadata: ArrayMetadata) -> Array:

@@ -10,15 +10,15 @@ own, which the next save can clone, and the changed ones into the rest.
 
 from __future__ import annotations
 
-import contextlib
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
 import xxhash
+from fastcrc.crc32 import iscsi as crc32c
 
-from ckptfs._chunks.writer import DIGEST, Chunk, ChunkWriter, Written, stored_crc
+from ckptfs._chunks.writer import DIGEST, Chunk, ChunkWriter, Written, encoded
 from ckptfs._formats.detect import find
 from ckptfs._formats.native import body
 from ckptfs._formats.native.lineage import Lineage, is_suspect
@@ -27,14 +27,13 @@ from ckptfs._formats.native.source import NativeSource
 from ckptfs._model.dtypes import Array, bytes_of
 from ckptfs._runtime.group import Group
 from ckptfs._storage.folder import Folder
+from ckptfs._writing.cloning import Unchanged, clone
 from ckptfs._writing.staging import Values
-from ckptfs.errors import CkptfsError, StorageError, UnsupportedError
+from ckptfs.errors import CkptfsError
 
 _log = logging.getLogger("ckptfs")
 
 FULL_EVERY = 50
-MOST_DEAD_SHARE = 0.25
-"""Of the bytes of a cloned file, those that may belong to no chunk of the new checkpoint."""
 _PATIENCE_SECONDS = 10.0  # With a base that fails for longer, writing is the faster way.
 _CLONED, _UNCHANGED, _CHANGED = range(3)
 
@@ -68,16 +67,18 @@ class Base:
     ) -> Written:
         """Stores this process's chunks of one tree."""
         digests, table = _digests(chunks, values, writer), self.trees.get(name)
-        is_same = np.zeros(len(chunks), bool)
-        cloned = Written.joined([])
+        is_same, cloned = np.zeros(len(chunks), bool), Written.joined([])
         if table is not None:
-            rows = np.array([chunk.row for chunk in chunks], np.int64)
-            old_rows = table.rows_for(tree)[rows]
-            is_same = _compare(table, old_rows, digests, chunks, writer)
-            if self.lineage and table.digests is not None:
-                cloned = self._clone(table, rows[is_same], old_rows[is_same], writer.folder, files)
+            is_same, same = _compare(table, tree, digests, chunks, writer)
+            if self.lineage and not writer.folder.can_clone_from(table.folder):
+                _log.info("writing everything, since %s is in another storage", table.folder)
+            elif self.lineage:
+                work = writer.folder.with_retries(_PATIENCE_SECONDS)
+                cloned = clone(table, same, work, files.pattern(_CLONED), writer.memory_budget)
         done = set(cloned.rows.tolist())
-        writer.advance(values.nbytes([chunk for chunk in chunks if chunk.row in done]))
+        if spared := values.nbytes([chunk for chunk in chunks if chunk.row in done]):
+            writer.advance(spared)
+            _log.info("%s: cloned %d of %d bytes", writer.folder, spared, values.nbytes(chunks))
         parts = [cloned]
         for kind, wanted in ((_UNCHANGED, is_same), (_CHANGED, ~is_same)):
             some = [chunks[n] for n in np.flatnonzero(wanted).tolist() if chunks[n].row not in done]
@@ -86,49 +87,6 @@ class Base:
         position = {chunk.row: number for number, chunk in enumerate(chunks)}
         written.digests = digests[[position[row] for row in written.rows.tolist()]]
         return written
-
-    def _clone(
-        self, table: body.Table, rows: Array, old_rows: Array, work: Folder, files: body.DataFiles
-    ) -> Written:
-        """Clones the files that are worth it, given the unchanged chunks' new and old rows."""
-        places, sources = table.places[old_rows], list(table.files.items())
-        alive = np.bincount(places["file"], places["length"].astype(float), len(sources))
-        worthy = [
-            n for n, (_, size) in enumerate(sources) if 0 < (1 - MOST_DEAD_SHARE) * size <= alive[n]
-        ]
-        names = {number: files.pattern(_CLONED).format(number) for number in worthy}
-        work = work.with_retries(_PATIENCE_SECONDS)
-        failures: list[CkptfsError] = []
-
-        def clone(number: int) -> None:
-            source, size = sources[number]
-            try:
-                if not failures:
-                    work.clone(names[number], table.folder, source)
-                    if work.size(names[number]) != size:
-                        raise StorageError(
-                            f"{table.folder / source} does not have its {size:,} bytes"
-                        )
-            except CkptfsError as error:
-                failures.append(error)
-
-        work.map(clone, worthy)
-        if failures:
-            # A base that lacks one file may have other damage, so none of it is used.
-            self._take_back(work, list(names.values()), failures[0])
-            return Written.joined([])
-        is_cloned = np.isin(places["file"], worthy)
-        places = places[is_cloned]
-        places["file"] = np.searchsorted(worthy, places["file"])
-        return Written({names[n]: sources[n][1] for n in worthy}, rows[is_cloned], places)
-
-    def _take_back(self, work: Folder, names: list[str], failure: CkptfsError) -> None:
-        if isinstance(failure, UnsupportedError):
-            _log.info("writing everything: %s", failure)
-        else:
-            _log.warning("writing everything, since the base could not be cloned: %s", failure)
-        with contextlib.suppress(CkptfsError):
-            work.delete(*names)
 
 
 def agree_on_base(increment: Increment, trees: Sequence[str], group: Group) -> Base:
@@ -182,14 +140,23 @@ def _digest(chunk: Chunk, values: Array) -> bytes:
 
 
 def _compare(
-    table: body.Table, old_rows: Array, digests: Array, chunks: Sequence[Chunk], writer: ChunkWriter
-) -> Array:
-    """Which chunks are as in the base. If that has no digests, a guess that only guides packing."""
+    table: body.Table, tree: Skeleton, digests: Array, chunks: Sequence[Chunk], writer: ChunkWriter
+) -> tuple[Array, Unchanged]:
+    """Which chunks are as in the base. A plain save has no digests, so there the CRC guesses."""
+    rows = np.array([chunk.row for chunk in chunks], np.int64)
+    old_rows, proofs = table.rows_for(tree)[rows], None
     is_same: Array = old_rows >= 0
     known = np.flatnonzero(is_same)
     if table.digests is not None:
         is_same[known] = table.digests[old_rows[known]] == digests[known]
     else:
-        crcs = writer.survey([chunks[number] for number in known.tolist()], stored_crc)
-        is_same[known] = table.places["crc"][old_rows[known]] == np.array(crcs, np.uint32)
-    return is_same
+        signs = writer.survey([chunks[number] for number in known.tolist()], _stored_signs)
+        crcs = np.array([crc for crc, _ in signs], np.uint32)
+        is_same[known] = table.places["crc"][old_rows[known]] == crcs
+        proofs = np.array([proof for _, proof in signs], DIGEST)[is_same[known]]
+    return is_same, Unchanged(rows[is_same], table.places[old_rows[is_same]], proofs)
+
+
+def _stored_signs(chunk: Chunk, values: Array) -> tuple[int, bytes]:
+    stored = encoded(values, chunk.leaf.type.metadata)
+    return crc32c(stored), xxhash.xxh3_128_digest(stored)
