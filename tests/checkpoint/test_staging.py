@@ -175,3 +175,13 @@ def test_what_is_remembered_of_an_array_goes_with_it(accelerator):
     assert identity in _memos
     del array
     assert identity not in _memos
+
+
+@pytest.mark.parametrize("save", [ckptfs.save, save_and_wait])
+def test_checks_for_nan_do_not_stop_a_save(save, accelerator, monkeypatch):
+    monkeypatch.setattr(snapshot, "_MANY_SHARDS", 4)
+    values = np.resize(np.array([np.nan, -np.inf], "f4"), (8, 4099))
+    tree, where = [sharded(values, (8,), "x"), jnp.array(values)], FiveMethods() / "a"
+    with jax.debug_nans(True), jax.debug_infs(True):
+        save(where, tree, memory_budget=1 << 18 if save is ckptfs.save else MIB)
+    assert_same(ckptfs.load(where), tree)

@@ -8,6 +8,7 @@ import threading
 import traceback
 import tracemalloc
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 import jax
@@ -18,7 +19,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 import ckptfs
 from ckptfs import errors
-from ckptfs._runtime import devices, exchanging
+from ckptfs._runtime import devices, exchanging, team
 from ckptfs.testing import CountingStorage, FaultyStorage
 from tests.support.trees import bits
 
@@ -306,6 +307,38 @@ def a_manager_reads_together(job):
             assert_alike(run.load(None, target, fallback=True, together=True), expected)
         with pytest.warns(UserWarning, match="passing over damaged step 2"):
             assert_alike(run.resume(target, fallback=True), (2, expected))
+
+
+@case
+def a_worker_thread_resumes_without_collectives(job):
+    with ckptfs.CheckpointManager(job.root / "good") as run, ThreadPoolExecutor(1) as pool:
+        with job.reading("worker", job.once("good/1"), least=3.9, most=4.3):
+            resumed = pool.submit(run.resume, {"w": W}).result()
+        assert_alike(resumed, (2, {"w": W}))
+
+
+@case
+def collectives_that_are_taken_on_one_are_used_by_none(job):
+    taken = team._collectives if job.me == 2 else contextlib.nullcontext()
+    with job.reading("taken", job.once("rows"), least=3.9, most=4.1), taken:
+        loaded = ckptfs.load(job.root / "rows", {"w": W}, together=True)
+    assert_alike(loaded, {"w": W})
+    job.compare("free again", "rows", {"w": W})
+
+
+@case
+def bytes_that_change_on_the_way_raise_on_all(job):
+    def garble(array, seconds, proceed=exchanging._when_ready):
+        words = np.array(proceed(array, seconds))
+        words[0, -1] += job.me == 1 and words.nbytes > 1 << 17
+        return words
+
+    for wanted in (W, layouts()["columns"]):
+        with (
+            mock.patch.object(exchanging, "_when_ready", garble),
+            pytest.raises(errors.ProcessError, match="other bytes than were sent"),
+        ):
+            ckptfs.load(job.root / "rows", {"w": wanted}, together=True)
 
 
 @case

@@ -38,6 +38,7 @@ class _Offer(NamedTuple):
     budget: int
     is_staged: bool
     devices: int
+    has_collectives: bool
 
 
 def agree(team: Team, orders: list[Order], budget: int) -> Terms | None:
@@ -56,6 +57,7 @@ def agree(team: Team, orders: list[Order], budget: int) -> Terms | None:
         budget,
         is_staged(orders),
         jax.local_device_count(),
+        team.reserve_collectives(),
     )
     if (decision := team.decide(functools.partial(_judge, wish.stored), offer)) is None:
         if team.insists:
@@ -148,6 +150,8 @@ def _judge(stored: list[StoredRef], sent: list[Any]) -> list[object]:
     insists = any(offer.insists for offer in offers)
     if difference := _difference(offers):
         return difference if insists else ["alone"]
+    if not all(offer.has_collectives for offer in offers):
+        return ["alone"]
     once = sum(ref.metadata.chunk_count * ref.metadata.chunk_bytes for ref in stored)
     saved = sum(offer.own_bytes for offer in offers) - once
     if not insists and saved <= max(_LEAST_SAVED_FRACTION * once, _LEAST_SAVED_BYTES * len(offers)):

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -106,13 +106,21 @@ def shard_values(array: jax.Array, devices: Sequence[Any]) -> list[Any]:
 
 
 def to_host(array: Any) -> Array:
-    with _reading_devices():
+    with jax.transfer_guard("allow"):
         return np.asarray(array)
 
 
-def _reading_devices() -> contextlib.AbstractContextManager[None]:
-    """The user asked for these copies, so a transfer guard must not refuse them."""
-    return jax.transfer_guard("allow")
+@contextlib.contextmanager
+def moving_bits() -> Iterator[None]:
+    """The user asked for these copies, so their mesh, guard and checks for NaN do not apply."""
+    with (
+        jax.set_mesh(None),
+        jax.transfer_guard("allow"),
+        jax.disable_jit(False),
+        jax.debug_nans(False),
+        jax.debug_infs(False),
+    ):
+        yield
 
 
 class Transfer:
@@ -120,7 +128,7 @@ class Transfer:
 
     def __init__(self, shard: jax.Array, start: Shape, size: Shape) -> None:
         # JAX caches a host copy on the array it came from, so that must not be the user's.
-        with jax.set_mesh(None), _reading_devices():
+        with moving_bits():
             part = _new_handle(shard) if size == shard.shape else _slice(shard, start, size)
             part.copy_to_host_async()
         self._part: Any = part
@@ -151,11 +159,7 @@ def leave_devices(shards: Sequence[jax.Array]) -> list[Transfer]:
     if all(map(_has_pinned_memory, set(homes))):
         places = [on_device(home, "pinned_host") for home in homes]
         # Pinned memory has a limit of its own, beyond which waiting still works.
-        with (
-            contextlib.suppress(jax.errors.JaxRuntimeError),
-            jax.set_mesh(None),
-            _reading_devices(),
-        ):
+        with contextlib.suppress(jax.errors.JaxRuntimeError), moving_bits():
             return list(map(_Pinned, jax.device_put(list(shards), places, may_alias=False)))
     transfers = [Transfer(shard, (), shard.shape) for shard in shards]
     for transfer in transfers:
@@ -169,7 +173,7 @@ def _has_pinned_memory(device: Any) -> bool:
 
 def duplicate(arrays: list[jax.Array], sharding: Sharding) -> list[jax.Array]:
     """Starts copies, on the same devices, of arrays that have this sharding."""
-    with jax.set_mesh(None):
+    with moving_bits():
         copies: list[jax.Array] = _duplicator(sharding)(arrays)
     return copies
 

@@ -11,9 +11,7 @@ one dies there, the others give up on the collective after a time.
 """
 
 import collections
-import contextlib
 import functools
-import math
 import operator
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -26,6 +24,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from ckptfs._chunks.memory import allocate
 from ckptfs._model import dtypes, grid
 from ckptfs._model.dtypes import Array, DType
+from ckptfs._runtime.devices import moving_bits
 from ckptfs._runtime.team import Team
 from ckptfs.errors import ProcessError
 
@@ -34,7 +33,8 @@ _WORD = np.dtype("uint32")
 _ALIGNMENT = 16  # The widest element, so that none is cut in two by the end of a frame.
 _LEAST_LANE_BYTES = 1 << 10
 _LARGEST_FRAME_BYTES = 32 << 20
-_LONGEST_FRAME_SECONDS = 60.0  # Below the 100 s after which JAX itself ends every process.
+_LONGEST_FRAME_SECONDS = 55.0  # Below the 100 s after which JAX itself ends every process.
+_LONGEST_TRIAL_SECONDS = 600.0  # The first collective also connects the processes.
 
 
 class Parcel(NamedTuple):
@@ -74,7 +74,10 @@ class Exchange:
             return "not every process has a device"
         route = self._route(1, 1)
         # One that cannot even compile would leave the others waiting in the trial.
-        for attempt in (self._sender, lambda route: self._sender(route)(_frame(route), math.inf)):
+        for attempt in (
+            self._sender,
+            lambda route: self._sender(route)(_frame(route), _LONGEST_TRIAL_SECONDS),
+        ):
             problem = None
             try:
                 attempt(route)
@@ -125,10 +128,15 @@ class Exchange:
         send, frame = self._sender(route), _frame(route)
         self._team.confirm()
         try:
-            _run(send, frame, length, outgoing, incoming)
+            sums = _run(send, frame, length, outgoing, incoming)
         except ProcessError:
             self._team.disband()
             raise
+        if not self._team.decide(functools.partial(_has_all_arrived, route), sums):
+            raise ProcessError(
+                "the processes received other bytes than were sent. While they read together, no "
+                "other thread may run collectives; together=False reads without any"
+            )
 
     def _route(self, lanes: int, length: int) -> _Route:
         """There are two widths: a narrow one keeps a few bytes from costing a whole frame."""
@@ -138,7 +146,7 @@ class Exchange:
         return _Route(lanes, narrow if length <= 8 * narrow else wide)
 
     def _sender(self, route: _Route) -> _Send:
-        with _own_settings():
+        with moving_bits():
             return _compile(self._devices, self._team.index, route)
 
 
@@ -172,8 +180,9 @@ def _run(
     length: int,
     outgoing: Mapping[int, _Lane],
     incoming: Mapping[int, _Lane],
-) -> None:
-    """Sends the frames that lanes of `length` bytes take."""
+) -> tuple[int, int]:
+    """Sends the frames that lanes of `length` bytes take. Sums the words that went and came."""
+    went = came = 0
     failure: BaseException | None = None
     for start in range(0, length, frame[0].nbytes):
         try:
@@ -186,6 +195,7 @@ def _run(
             failure, outgoing, incoming = error, {}, {}
         try:
             arrived = send(frame, _LONGEST_FRAME_SECONDS)
+            went, came = went + int(frame.sum(dtype=_WORD)), came + int(arrived.sum(dtype=_WORD))
             for number, lane in incoming.items():
                 for values, room in _places(lane, arrived[number], start):
                     dtypes.assign(values, room)
@@ -196,6 +206,14 @@ def _run(
             failure, outgoing, incoming = error, {}, {}
     if failure:
         raise failure
+    return went, came
+
+
+def _has_all_arrived(route: _Route, sums: list[tuple[int, int]]) -> bool:
+    """A collective that was paired with someone else's may deliver anything, and raise nothing."""
+    went, came = zip(*sums, strict=True)
+    totals = came if route.lanes == 1 and not route.shifts else [sum(came)]
+    return all((total - sum(went)) % 2**32 == 0 for total in totals)
 
 
 def _places(lane: _Lane, words: Array, start: int) -> Iterator[tuple[Array, Array]]:
@@ -215,13 +233,6 @@ def _places(lane: _Lane, words: Array, start: int) -> Iterator[tuple[Array, Arra
         if last < values.size:
             return
         lane.popleft()
-
-
-@contextlib.contextmanager
-def _own_settings() -> Iterator[None]:
-    """The user asked for these transfers, and their mesh has no bearing on them."""
-    with jax.set_mesh(None), jax.transfer_guard("allow"), jax.disable_jit(False):
-        yield
 
 
 @functools.lru_cache(maxsize=64)
@@ -245,7 +256,7 @@ def _compile(devices: tuple[Any, ...], me: int, route: _Route) -> _Send:
 
     def send(frame: Array, seconds: float) -> Array:
         try:
-            with _own_settings():
+            with moving_bits():
                 own = [jax.device_put(frame, devices[me])]
                 arrived = program(jax.make_array_from_single_device_arrays(shape, sharding, own))
                 return np.asarray(_when_ready(arrived.addressable_data(0), seconds))

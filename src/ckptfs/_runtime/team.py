@@ -10,6 +10,7 @@ on every process, and never inside it.
 from __future__ import annotations
 
 import contextlib
+import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -17,6 +18,9 @@ from ckptfs import errors
 from ckptfs._runtime.group import Group, join_group
 from ckptfs._runtime.meeting import Operation
 from ckptfs.errors import InvalidArgumentError, ProcessError
+
+_collectives = threading.Lock()
+"""Those of two loads would pair up at random, and one that was given up blocks all later ones."""
 
 
 class DifferentCheckpointsError(ProcessError):
@@ -41,16 +45,26 @@ class Team:
         self.shares_reads = together is not False and group.size > 1
         self.insists = together is True
         self._group, self._goes_on = group, group.size > 1
+        self._has_collectives = False
 
     def __enter__(self) -> Team:
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if self._has_collectives:
+            _collectives.release()
         if error is None:
             while self._goes_on:
                 self._exchange({}, lambda offers: None)
         elif self._goes_on and isinstance(error, Exception):
             self._exchange({"failure": [type(error).__name__, str(error)]}, lambda offers: None)
+
+    def reserve_collectives(self) -> bool:
+        """Unless asked to, a worker thread runs none: the main one may be running the user's."""
+        is_allowed = self.insists or threading.current_thread() is threading.main_thread()
+        if is_allowed and not self._has_collectives:
+            self._has_collectives = _collectives.acquire(blocking=False)
+        return self._has_collectives
 
     def decide(self, action: Callable[[list[Any]], Any], offer: Any = None) -> Any:
         """As `Group.decide`, but raises any process's error. Gives None if one has finished."""
@@ -61,8 +75,8 @@ class Team:
         self.decide(lambda offers: None)
 
     def disband(self) -> None:
-        """For an error after which the others may never answer. The group then tells them."""
-        self._goes_on = False
+        """Follows a failed collective. The others may never answer, so the group tells them."""
+        self._goes_on = self._has_collectives = False  # And so they stay reserved for good.
 
     def _exchange(self, message: dict[str, Any], action: Callable[[list[Any]], Any]) -> Any:
         def answer(messages: list[dict[str, Any]]) -> dict[str, Any]:
