@@ -3,11 +3,13 @@
 import shutil
 import signal
 import threading
+import time
 
 import numpy as np
 import pytest
 
 import ckptfs
+from ckptfs import utils
 from ckptfs._storage.retry import wait_until
 from ckptfs.testing import CountingStorage, StorageWrapper
 from tests.support.backends import FiveMethods, files
@@ -241,16 +243,195 @@ def test_what_was_given_up_does_not_come_back(manager, bucket, fast, name, setti
     assert bucket.versions() == expected and not list(fast.glob(".*/*"))
 
 
-def test_a_replaced_step_does_not_stand_in_for_its_damaged_successor(manager, bucket, fast):
-    run = train(manager(), [1, 2])
+@pytest.mark.parametrize("has_tried", [False, True])
+def test_the_old_copy_outlasts_a_damaged_replacement(manager, bucket, fast, has_tried):
+    run = train(manager(keep_there=1), [1, 2])
     bucket.is_away = True
     run.save(2, version(7), overwrite=True)
     run.close()
     spoil(fast / "2")
     bucket.is_away = False
-    with pytest.warns(UserWarning, match="passing over"), manager() as run:
-        assert resumed(run) == (2, 1)
-    assert bucket.versions() == {1: 1}
+    if has_tried:
+        run.delete(0)
+        run.close()
+    for load in (lambda: manager().load(2), lambda: manager().load()):
+        with pytest.raises(ckptfs.CorruptCheckpointError):
+            load()
+    with pytest.warns(UserWarning) as heard, manager() as run:
+        assert resumed(run) == (3, 2)
+    assert "the version before the overwrite" in str(heard[-1].message)
+    assert bucket.versions() == {2: 2}
+    run.save(2, version(8), overwrite=True)
+    run.close()
+    assert bucket.versions() == {2: 8} and not list(fast.glob(".*/*"))
+
+
+def test_retention_spares_a_few_replacements_and_the_rest_keep_their_old_copy(
+    manager, bucket, fast
+):
+    train(manager(every=2), [2, 4, 6, 8])
+    bucket.is_away = True
+    with manager(every=2) as run:
+        for step in (2, 4, 6, 8):
+            run.save(step, version(10 + step), overwrite=True)
+    with manager(every=2, keep_last=1) as run:
+        run.save(9, version(9))
+        run.wait()
+        assert plain(fast).steps() == [4, 6, 8, 9]
+        bucket.is_away = False
+    assert bucket.versions() == {2: 2, 4: 14, 6: 16, 8: 18} and plain(fast).steps() == [9]
+    with manager(every=2) as run:
+        run.resume(None)
+        train(run, [10])
+    with pytest.warns(UserWarning, match="before the overwrite"):
+        assert which_version(manager().load(2)) == 2
+
+
+@pytest.mark.parametrize("name", ["rewind", "delete", "overwrite"])
+def test_a_locked_step_holds_up_no_other(manager, bucket, caplog, name):
+    train(manager(), [1, 3])
+    utils.lock(bucket / "run/3")
+    with manager() as run:
+        CHANGES[name][0](run)
+        later = [4] if name == "overwrite" else [2, 3, 4]
+        train(run, later, offset=10)
+    expected = {1: 1, **{step: step + 10 for step in later}, 3: 3}
+    assert bucket.versions() == expected
+    assert caplog.text.count("is locked") == 1 and "fallen behind" not in caplog.text
+    for step in (5, 6):
+        with manager() as run:
+            run.resume(None)
+            train(run, [step])
+        assert bucket.versions()[step] == step
+        utils.unlock(bucket / "run/3")
+    assert bucket.versions().get(3) == (7 if name == "overwrite" else None)
+
+
+@pytest.mark.parametrize("setting", ["usual", "outage", "no mirror"])
+def test_the_step_rewound_to_is_mirrored_before_the_later_ones_go(manager, bucket, fast, setting):
+    train(manager(every=10, keep_there=1), [8, 9, 10])
+    bucket.is_away, seen = setting == "outage", []
+    options = {"every": 10, "on_event": lambda e: seen.append((e.kind, e.location))}
+    with plain(fast) if setting == "no mirror" else manager(**options) as run:
+        run.rewind(9)
+        if setting == "outage":
+            train(manager(every=10, keep_last=1), [11])
+    bucket.is_away = False
+    with manager(**options) as run:
+        run.resume(None)
+    assert bucket.versions() == {9: 9}
+    assert seen.index(("saved", bucket / "run/9")) < seen.index(("deleted", bucket / "run/10"))
+
+
+def test_a_step_rewound_to_that_cannot_be_mirrored_holds_up_no_other(manager, bucket):
+    train(manager(every=10), [9, 10])
+    (bucket / "run/9").write_bytes(b"mine")
+    with manager(every=10) as run:
+        run.rewind(9)
+        run.save(20, version(20))
+    assert bucket.versions() == {20: 20}
+
+
+def test_the_preemption_save_overtakes_an_older_copy(manager, bucket):
+    bucket.is_open.clear()
+    with manager(every=100, on_preemption="continue") as run:
+        run.save(100, version(1))
+        assert bucket.is_holding.wait(60)
+        signal.raise_signal(signal.SIGTERM)
+        run.save(101, version(2))
+        bucket.is_open.set()
+    assert bucket.versions() == {101: 2} and not files(bucket / "run/100")
+
+
+class SlowLink(StorageWrapper):
+    """It takes 256 KiB after each pause."""
+
+    def __init__(self, inner, pause):
+        super().__init__(inner)
+        self.pause = pause
+
+    def write(self, key, parts, *, if_absent=False):
+        def pieces():
+            for piece in parts.chunks(1 << 18):
+                time.sleep(self.pause * len(piece) / (1 << 18))
+                yield piece
+
+        self.inner.write(key, ckptfs.Parts(pieces(), parts.nbytes), if_absent=if_absent)
+
+
+def test_close_waits_for_a_chunk_that_takes_longer_than_the_timeout(fast):
+    link = SlowLink(FiveMethods(), 0.2)
+    with plain(fast, mirror=ckptfs.Mirror(link / "run"), timeout=2) as run:
+        run.save(1, {"w": np.ones(1 << 19)})
+    assert plain(link.inner / "run").steps() == [1]
+
+
+def test_the_mirror_stands_in_for_fast_storage_that_fails(bucket):
+    disk, mirror = Bucket(), ckptfs.Mirror(bucket / "run", every=2)
+    train(plain(disk / "run", mirror=mirror), [1, 2, 3])
+    disk.is_away = True
+    with pytest.warns(UserWarning, match="alone"), plain(disk / "run", mirror=mirror) as run:
+        assert (run.steps(), run.latest_step(), run.metadata()) == ([2], 2, None)
+        assert which_version(run.load()) == which_version(run.load(2)) == 2
+        assert resumed(run) == (3, 2)
+        for call in (lambda: run.load(3), lambda: run.save(4, version(4))):
+            with pytest.raises(ckptfs.TransientError):
+                call()
+    with pytest.raises(ckptfs.TransientError):
+        plain(disk / "run", mirror=ckptfs.Mirror(bucket / "empty")).resume(None)
+
+
+def test_only_the_same_step_stands_in_for_one_whose_data_cannot_be_read(bucket):
+    class BadSectors(StorageWrapper):
+        def intercept(self, call, proceed):
+            if call.method.startswith("read") and call.key.endswith("data"):
+                raise ckptfs.StorageError("input/output error")
+            return proceed()
+
+    disk, mirror = FiveMethods(), ckptfs.Mirror(bucket / "run", every=2)
+    run = train(plain(disk / "run", mirror=mirror), [2])
+    reader = plain(BadSectors(disk) / "run", mirror=mirror)
+    with pytest.warns(UserWarning, match="from the mirror"), reader:
+        assert resumed(reader) == (3, 2)
+    train(run, [3])
+    with pytest.raises(ckptfs.StorageError, match="input/output"):
+        reader.resume(None)
+
+
+def test_resume_points_out_what_a_purge_left_in_the_way(manager, fast):
+    train(manager(every=4), [4, 5])
+    for marker in fast.rglob("commit_success.txt"):
+        marker.unlink()
+    with pytest.warns(UserWarning, match=r"steps \[5\] will fail.*remove"), manager() as run:
+        assert resumed(run) == (5, 4)
+    shutil.rmtree(fast / "5")
+    assert train(run, [5]).steps() == [4, 5]
+
+
+def test_a_step_that_the_mirror_found_damaged_expires(manager, bucket, fast, caplog):
+    bucket.is_away = True
+    run = train(manager(keep_last=1), [1])
+    spoil(fast / "1")
+    bucket.is_away = False
+    run.delete(0)
+    run.close()
+    assert "damaged, and was not mirrored" in caplog.text
+    train(run, [2])
+    assert plain(fast).steps() == [2] and "fallen behind" not in caplog.text
+
+
+def test_retries_name_the_mirror(manager, bucket, monkeypatch, caplog):
+    def recover(event):
+        if event.kind == "retried":
+            places.add(event.location)
+            bucket.is_away = False
+
+    monkeypatch.setenv("CKPTFS_RETRY_SECONDS", "60")
+    places, run = set(), manager(on_event=recover)
+    for call in (run.steps, lambda: train(run, [1])):
+        bucket.is_away = True
+        call()
+    assert places == {bucket / "run"} and f"call for {bucket / 'run'}" in caplog.text
 
 
 def test_a_forgotten_note_does_not_undo_a_later_job(manager, bucket, tmp_path):
@@ -360,6 +541,8 @@ def test_mistakes(tmp_path, bucket):
     for options in ({"every": 0}, {"every": None}, {"keep_last": 0}, {"where": ""}):
         with pytest.raises(ckptfs.InvalidArgumentError):
             ckptfs.Mirror(**{"where": "a", **options})
+    with pytest.raises(ckptfs.InvalidArgumentError, match="not None"):
+        ckptfs.Mirror("a", every=None)
     for options in ({"mirror": "a"}, {"full_every": 0}, {"incremental": "no"}):
         with pytest.raises(ckptfs.InvalidArgumentError):
             plain(tmp_path, **options)

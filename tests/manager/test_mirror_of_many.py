@@ -16,7 +16,7 @@ from ckptfs._runtime import service
 from ckptfs._storage.retry import wait_until
 from ckptfs.testing import CountingStorage
 from tests.manager.job_of_many import Position, state_of
-from tests.manager.test_mirror import Bucket, plain
+from tests.manager.test_mirror import Bucket, SlowLink, plain
 from tests.support.processes import run_together
 
 FROZEN = {str(n): np.arange(1 << 17) + n for n in range(6)}
@@ -30,6 +30,21 @@ def save(run, step, value=None):
     me = jax.process_index()
     items = {"data": Position([me, step]), "own": ckptfs.PerProcess(np.full(2, me))}
     run.save(step, tree(step if value is None else value), items=items)
+
+
+def abandon_a_copy(root):
+    bucket = Bucket(root.storage)
+    bucket.is_open.clear()
+    mirror = ckptfs.Mirror(bucket / root.key / "rushed", every=2)
+    with plain(root / "stopped", mirror=mirror) as run:
+        save(run, 2)
+        assert jax.process_index() or bucket.is_holding.wait(100)
+        run._keeper.relay.hurry(3)  # As SIGTERM does, which would end the other cases too.
+        save(run, 3)
+        run.wait()
+        sync_global_devices("saved")
+        bucket.is_open.set()
+    assert plain(root / "rushed").steps() == [3]
 
 
 def job(directory):
@@ -67,6 +82,7 @@ def job(directory):
         sync_global_devices("idle")
         assert not service.Keys("ckptfs/mirror/").all()
 
+    abandon_a_copy(root)
     shutil.rmtree(root / "fast") if me == 0 else None
     sync_global_devices("lost")
     run = plain(root / "fast", **options)
@@ -81,6 +97,23 @@ def test_processes_share_the_copying(tmp_path):
     run_together(2, script, tmp_path, devices=1)
     assert ckptfs.verify(tmp_path / "mirror/6").ok
     assert plain(tmp_path / "mirror").load(6, tree(0) | {"w": np.zeros(2, "f")})["w"][1] == 6
+
+
+def uneven(directory):
+    root = ckptfs.locate(directory)
+    for slow in (0, 1):
+        link = SlowLink(root.storage, 0.6 * (jax.process_index() == slow))
+        mirror = ckptfs.Mirror(link / root.key / f"mirror{slow}")
+        sync_global_devices("ready")
+        with plain(root / f"fast{slow}", mirror=mirror, timeout=3) as run:
+            run.save(1, {"a": np.ones(3 << 17), "b": np.ones(3 << 17)})
+        assert plain(root / f"mirror{slow}").steps() == [1]
+
+
+@pytest.mark.soak
+def test_close_waits_while_any_process_makes_progress(tmp_path):
+    script = "from tests.manager.test_mirror_of_many import uneven; uneven(sys.argv[1])"
+    run_together(2, script, tmp_path, devices=1)
 
 
 def preempted(directory):

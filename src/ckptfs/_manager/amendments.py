@@ -3,7 +3,8 @@
 A step that is deleted, rewound or replaced must not come back from the mirror, yet nothing may wait
 for the mirror to hear of it. So the note is written first, in the run itself, where it outlasts an
 outage and a restart. Whoever reads the mirror passes over what a note has voided, and whoever
-copies to it first carries the notes out and removes them.
+copies to it carries the notes out and removes them. A replacement voids nothing: the old copy may
+be the only good one, so it stays until the new one takes its place, and its reader is warned.
 """
 
 import contextlib
@@ -43,7 +44,7 @@ class Amendment(NamedTuple):
         """Whether the mirror's copy of a step is of something that the run has given up."""
         if self.change is Change.REWIND:
             return step > self.step
-        return step == self.step and self.change is not Change.METRICS
+        return step == self.step and self.change is Change.DELETE
 
 
 class Amendments:
@@ -66,6 +67,12 @@ class Amendments:
             self._folder.require_writable()
             name = f"{round(self._tenure.now() * 1e6):018}.{names.new_attempt()}.{change}.{step}"
             self._folder.write(name, b"" if metrics is None else to_json(metrics))
+
+    def carry_over(self, amendment: Amendment) -> None:
+        """Keeps a deletion or a replacement in force beside the steps that this job will mirror."""
+        if amendment.time <= self._tenure.since:
+            self.add(amendment.change, amendment.step)
+            self.remove([amendment])
 
     def pending(self, listing: Listing) -> list[Amendment]:
         """Oldest first."""

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from ckptfs._model.arguments import check_positive
 from ckptfs._runtime.group import Group, join_group
 from ckptfs._runtime.meeting import Operation
 from ckptfs._runtime.service import is_distributed
@@ -46,6 +47,13 @@ class Calls:
             operation = Operation(verb if step else "", step, str(self.root))
             with join_group(operation, alone=self.alone, timeout=self.timeout).preparing():
                 raise
+
+
+def check_count(name: str, value: object) -> None:
+    """For a positive int that may not be left out."""
+    if value is None:
+        raise InvalidArgumentError(f"{name} must be a positive int, not None")
+    check_positive(name, value)
 
 
 def step_number(step: Any, lowest: int = 0) -> int:

@@ -14,7 +14,7 @@ from ckptfs._commit.steps import StandardNameFormat
 from ckptfs._formats.base import Kind, Selection
 from ckptfs._formats.detect import find
 from ckptfs._manager.amendments import Change
-from ckptfs._manager.calls import Calls, step_number
+from ckptfs._manager.calls import Calls, check_count, step_number
 from ckptfs._manager.following import Follower
 from ckptfs._manager.items import (
     check_resumable,
@@ -30,7 +30,7 @@ from ckptfs._manager.saver import Habits, Request, Saver
 from ckptfs._manager.saving import Keeper
 from ckptfs._manager.schedule import Schedule
 from ckptfs._manager.tiers import Search, Tiers
-from ckptfs._model.arguments import check_choice, check_function, check_positive, to_seconds
+from ckptfs._model.arguments import check_choice, check_function, to_seconds
 from ckptfs._model.tree import PyTree
 from ckptfs._progress import Progress
 from ckptfs._reading.load import LoadOptions, load_selection
@@ -108,7 +108,7 @@ class CheckpointManager:
         check_choice("if_busy", if_busy, "wait", "skip")
         check_function("on_event", on_event)
         check_choice("incremental", incremental, False, True)
-        check_positive("full_every", full_every or 0)
+        check_count("full_every", full_every)
         self.root: Location = locate(root)
         self._options = replace(
             check_options(self.root, False, compression, layout, memory_budget, progress, timeout),
@@ -228,7 +228,7 @@ class CheckpointManager:
                     return setters, self._load(found, state, options, tally, team)
 
             def take_over(_: object) -> str | None:
-                self._tiers.take_over()
+                self._tiers.take_over(loaded.step if loaded else -1)
                 return None if loaded else earlier_work(self._tiers, InvalidArgumentError)
 
             search = LatestStep(self._tiers, group, Search(fallback, allow_unmarked, resumes=True))

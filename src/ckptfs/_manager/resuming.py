@@ -65,6 +65,10 @@ class LatestStep:
                 error, outcome = damage, ["damaged", str(damage)]
             except (IncompleteCheckpointError, NotFoundError, DifferentCheckpointsError) as absence:
                 error, outcome = absence, ["absent", ""]
+            except StorageError as failure:
+                if not self._tiers.has_tier_after(tier):
+                    raise
+                error, outcome = failure, ["failed", str(failure)]
             verdict, text = self._group.decide(self._judge, outcome)
             if verdict == "loaded":
                 return Loaded(number, value)
@@ -73,6 +77,11 @@ class LatestStep:
                 raise CorruptCheckpointError(text) from error
             if verdict == "passed":
                 self._pass_over(tier, number, text)
+            elif verdict == "unreadable":
+                warnings.warn(f"reading step {number} from the mirror, since {text}", stacklevel=3)
+                self._passed[tier, number] = text
+            elif verdict == "failed":
+                raise error if isinstance(error, StorageError) else StorageError(text)
             elif verdict == "absent" or (tries := tries + 1) == _MOST_TRIES:
                 if error:
                     raise error
@@ -106,6 +115,9 @@ class LatestStep:
         tier, (number, folder, before) = self._chosen
         if all(outcome == outcomes[0] for outcome in outcomes) and outcomes[0][0] == "loaded":
             return "loaded", ""
+        if failure := next((text for kind, text in outcomes if kind == "failed"), None):
+            # The step may well be intact, so no older one will do.
+            return "unreadable" if self._tiers.has_stand_in(tier, number) else "failed", failure
         now = inspect(folder)
         if now.marker != before.marker or (before.children and now.children != before.children):
             return "again", ""

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from ckptfs._manager.calls import check_count
 from ckptfs._model.arguments import check_function, check_positive
 from ckptfs.errors import InvalidArgumentError
 
@@ -19,7 +20,7 @@ class Best:
     mode: str = "min"
 
     def __post_init__(self) -> None:
-        check_positive("n", self.n or 0)
+        check_count("n", self.n)
         if self.mode not in ("min", "max"):
             raise InvalidArgumentError(f"mode must be 'min' or 'max', not {self.mode!r}")
 

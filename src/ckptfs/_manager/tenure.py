@@ -40,6 +40,10 @@ class Tenure:
         self._run, self._term = run, term or _Term(time.time())
         self._writers: dict[Pointer, _Writer] = {}
 
+    @property
+    def since(self) -> float:
+        return self._term.since
+
     def over(self, mirror: Run) -> Tenure:
         """The same manager's, in its other run."""
         return Tenure(mirror, self._term)

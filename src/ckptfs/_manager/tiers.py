@@ -52,6 +52,13 @@ class Tiers:
         """Whether a search goes on after it has found this step damaged."""
         return search.fallback
 
+    def has_tier_after(self, tier: int) -> bool:
+        return False
+
+    def has_stand_in(self, tier: int, number: int) -> bool:
+        """Whether another tier has the very same step."""
+        return False
+
     def older(self, search: Search, number: int) -> Iterator[Step]:
         """The steps before this one, newest first."""
         steps = self.run().newest_first(self.run().survey())
@@ -86,8 +93,8 @@ class Tiers:
         self.keeper.relay.amendments.add(Change.METRICS, number, metrics)
         self.keeper.relay.nudge()
 
-    def take_over(self) -> None:
-        """On the leader, at the end of `resume`."""
+    def take_over(self, step: int) -> None:
+        """On the leader, at the end of `resume`, which has loaded this step, or with -1 none."""
         self.keeper.tenure.take_over()
 
     def resumed(self, group: Group) -> None:

@@ -93,6 +93,10 @@ def about_step(step: int) -> contextlib.AbstractContextManager[None]:
     return _within(replace(_own_scope(), step=step))
 
 
+def about_place(location: Location) -> contextlib.AbstractContextManager[None]:
+    return _within(replace(_own_scope(), location=location))
+
+
 def in_background(blocked_seconds: float) -> contextlib.AbstractContextManager[None]:
     """For work that the caller waited only so long for."""
     return _within(replace(_own_scope(), blocked_seconds=blocked_seconds))

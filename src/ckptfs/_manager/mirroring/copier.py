@@ -1,12 +1,14 @@
 """What the leader does for a mirror, on the mirror's thread.
 
 It keeps no queue. Each round looks at both runs and at the amendments, and does what the difference
-calls for. So catching up after a slow copy, an outage and a restart are all one thing.
+calls for. So catching up after a slow copy, an outage and a restart are all one thing. What cannot
+be done to one step keeps its note for a later round, and holds up no other step.
 """
 
 import contextlib
+import itertools
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, TypeAlias
 
 from ckptfs._commit.delete import delete
@@ -28,14 +30,21 @@ from ckptfs.errors import (
     CkptfsError,
     CorruptCheckpointError,
     InvalidArgumentError,
+    LockedError,
     NotFoundError,
+    PermissionDeniedError,
 )
 
 _log = logging.getLogger("ckptfs")
 _MOST_MISSES = 2
+_MOST_REPLACEMENTS_SPARED = 3
 
 Copy: TypeAlias = Callable[[dict[str, Any]], None]
 """Has all processes carry out an order to copy a step."""
+
+
+class OvertakenError(Exception):
+    """A copy was abandoned for the step that was saved for preemption."""
 
 
 class Copier:
@@ -51,6 +60,10 @@ class Copier:
         self.new_steps: set[tuple[int, bool]] = set()
         """Those saved since the last round, with their `overwrite`. The mirror must be behind."""
         self._in_hand: frozenset[int] = frozenset()
+        self._unfit: set[tuple[int, bytes | None]] = set()
+        """The steps that a copy found damaged, with their markers."""
+        self._immovable: set[int] = set()
+        """The mirror's steps that it has refused to delete or replace."""
         self._undue_since: tuple[int, int] | None = None
         """The first of the saves since the last due one, and their number."""
         self._may_warn = True
@@ -79,9 +92,13 @@ class Copier:
         return self._shelf.standing(amendments) - self._shelf.damage.steps
 
     def needed(self, listing: Listing) -> set[int]:
-        """The steps that are being copied, and the one that is next."""
-        wanted = self._next(listing, self._amendments.pending(listing))
-        return _numbers(wanted) | self._in_hand
+        """The steps that are being copied, and those that are next."""
+        amendments = self._amendments.pending(listing)
+        steps = [self._next(listing, amendments), self._rewound_to(listing, amendments)]
+        steps += itertools.islice(
+            self._replacements(listing, amendments), _MOST_REPLACEMENTS_SPARED
+        )
+        return {step.number for step in steps if step} | self._in_hand
 
     def find_urgent(self) -> None:
         """The job before this one may have been ended while it copied its last step."""
@@ -102,31 +119,79 @@ class Copier:
         self._refuse_another_run(new_steps, amendments)
         self._amendments.remove(set(amendments).difference(shelf.in_force(amendments)))
         amendments = shelf.in_force(amendments)
-        replaced = [each for each in amendments if each.change is Change.REPLACE]
-        try:
-            wanted = self._next(listing, amendments) if copy else None
-            self._in_hand = frozenset({each.step for each in replaced} | _numbers(wanted))
-            self._amend([each for each in amendments if each not in replaced])
-            renewed = self._renew(replaced, copy) if copy else set()
-            if copy and wanted and wanted.number not in renewed:
-                self._report_passed(wanted.number, listing)
-                if not self._copy(wanted, copy):
+        if copy:
+            try:
+                if not self._catch_up(listing, amendments, copy):
                     return False
-        finally:
-            self._in_hand = frozenset()
+            except OvertakenError:
+                return False
+        else:
+            self._pass_on_metrics(amendments)
         self._copy_metadata()
+        return True
+
+    def _catch_up(self, listing: Listing, amendments: list[Amendment], copy: Copy) -> bool:
+        shelf = self._shelf
+        # Like damaged steps, those that are to go must neither block a copy nor push a step out.
+        shelf.damage.steps |= shelf.steps - shelf.standing(amendments)
+        wanted, landing = self._next(listing, amendments), self._rewound_to(listing, amendments)
+        if landing and not (wanted and wanted.number in self.urgent):
+            try:  # Before the deletions, so that the mirror is never empty.
+                if not self._copy(landing, copy):
+                    return False
+            except CkptfsError:
+                if wanted is None:  # Otherwise that one will do, and must not be held up.
+                    raise
+        self._delete_voided(amendments)
+        self._pass_on_metrics(amendments)
+        for note in (each for each in amendments if each.change is Change.REPLACE):
+            if note.step in shelf.steps:
+                self._amendments.carry_over(note)
+            else:
+                self._amendments.remove([note])
+        if wanted := self._next(listing, []):
+            self._report_passed(wanted.number, listing)
+            if not self._copy(wanted, copy):
+                return False
+        self._renew(copy)
         return True
 
     def _next(self, listing: Listing, amendments: list[Amendment]) -> Step | None:
         """The newest due step, if the mirror has nothing as new."""
-        run, latest = self._own.run, max(self.held(amendments), default=-1)
+        return self._newest(listing, amendments, self.is_due)
+
+    def _rewound_to(self, listing: Listing, amendments: list[Amendment]) -> Step | None:
+        """The step that stands in, due or not, for those that a rewind takes from the mirror."""
+        notes = self._shelf.in_force(amendments)
+        if not any(n.change is Change.REWIND and self._shelf.may_hold(n.voids) for n in notes):
+            return None
+        return self._newest(listing, notes, lambda step: not any(n.voids(step) for n in notes))
+
+    def _newest(
+        self, listing: Listing, amendments: list[Amendment], is_wanted: Callable[[int], bool]
+    ) -> Step | None:
+        latest = max(self.held(amendments), default=-1)
         for name, number in reversed(listing.folders.items()):
             if number <= latest:
                 break
-            is_wanted = self.is_due(number) and number not in self._own.damage.steps
-            if is_wanted and run.counts(step := run.look(listing, name)):
+            is_open = is_wanted(number) and number not in self._immovable
+            if is_open and self._is_fit(step := self._own.run.look(listing, name)):
                 return step
         return None
+
+    def _replacements(self, listing: Listing, amendments: list[Amendment]) -> Iterator[Step]:
+        """The steps of which the mirror has an older version, newest first."""
+        outdated = self._shelf.outdated(amendments)
+        for name, number in reversed(listing.folders.items()):
+            is_owed = number in outdated and self._shelf.may_hold(number.__eq__)
+            if is_owed and self._is_fit(step := self._own.run.look(listing, name)):
+                yield step
+
+    def _is_fit(self, step: Step) -> bool:
+        is_unfit = (step.number, step.status.marker) in self._unfit
+        return self._own.run.counts(step) and not (
+            is_unfit or step.number in self._own.damage.steps
+        )
 
     def _refuse_another_run(
         self, steps: set[tuple[int, bool]], amendments: list[Amendment]
@@ -143,45 +208,66 @@ class Copier:
                 )
         self.new_steps -= steps
 
-    def _amend(self, amendments: list[Amendment]) -> None:
+    def _delete_voided(self, amendments: list[Amendment]) -> None:
         shelf = self._shelf
-        for amendment in amendments:
-            self._delete(amendment.voids)
-            if amendment.change is Change.REWIND:
-                shelf.keeper.reopen(shelf.survey(), amendment.step, float("inf"))
-            elif amendment.change is Change.METRICS and amendment.step in shelf.steps:
+        for note in (each for each in amendments if each.change in (Change.DELETE, Change.REWIND)):
+            for number in sorted(filter(note.voids, shelf.steps), reverse=True):
+                with self._bearing_refusal(number), events.about_step(number):
+                    delete(shelf.keeper.run.folder_of(number))
+                    shelf.forget(number)
+            staying = list(filter(note.voids, shelf.steps))
+            if note.change is Change.REWIND:
+                shelf.keeper.reopen(shelf.survey(), note.step, float("inf"))
+                for number in staying:  # The rewind's own note would void the steps to come.
+                    self._amendments.add(Change.DELETE, number)
+            if staying and note.change is Change.DELETE:
+                self._amendments.carry_over(note)
+            else:
+                self._amendments.remove([note])
+        self._immovable &= shelf.steps
+
+    def _pass_on_metrics(self, amendments: list[Amendment]) -> None:
+        for note in (each for each in amendments if each.change is Change.METRICS):
+            if note.step in self._shelf.steps:
                 # The note or the step may be gone, or damaged, and no other try would mend that.
                 with contextlib.suppress(NotFoundError, CorruptCheckpointError):
-                    metrics = self._amendments.metrics(amendment)
-                    shelf.keeper.run.set_metrics(amendment.step, metrics)
-            self._amendments.remove([amendment])
+                    self._shelf.keeper.run.set_metrics(note.step, self._amendments.metrics(note))
+            self._amendments.remove([note])
 
-    def _delete(self, is_void: Callable[[int], bool]) -> None:
-        shelf = self._shelf
-        for number in sorted(filter(is_void, shelf.steps), reverse=True):
-            with events.about_step(number):
-                delete(shelf.keeper.run.folder_of(number))
-            shelf.forget(number)
+    def _renew(self, copy: Copy) -> None:
+        """An old copy goes only in one commit with the new. Until then its notes stay."""
+        with self._amendments.at_rest():
+            notes = self._amendments.pending(listing := self._own.run.survey())
+        standing = self._shelf.standing(notes)
+        for step in self._replacements(listing, notes):
+            with self._bearing_refusal(step.number):
+                if step.number in standing and self._copy(step, copy):
+                    self._immovable.discard(step.number)
+                    self._amendments.remove(
+                        n for n in notes if (n.change, n.step) == (Change.REPLACE, step.number)
+                    )
 
-    def _renew(self, replaced: list[Amendment], copy: Copy) -> set[int]:
-        """Each old copy goes in one commit with the new, or by itself if there can be none."""
-        run, renewed = self._own.run, set()
-        for number, amendment in {each.step: each for each in replaced}.items():
-            if number in self._shelf.steps:
-                step = Step(number, folder := run.folder_of(number), inspect(folder))
-                if run.counts(step) and self._copy(step, copy):
-                    renewed.add(number)
-                else:
-                    self._delete(amendment.voids)
-            self._amendments.remove(each for each in replaced if each.step == number)
-        return renewed
+    @contextlib.contextmanager
+    def _bearing_refusal(self, number: int) -> Iterator[None]:
+        try:
+            yield
+        except (LockedError, PermissionDeniedError) as refusal:
+            if number not in self._immovable:
+                self._immovable.add(number)
+                _log.error(
+                    "the mirror %s keeps a step %d that the run has given up, and can take no "
+                    "other of that number, though other steps are still copied: %s",
+                    *(self._shelf, number, refusal),
+                )
 
     def _copy(self, step: Step, copy: Copy) -> bool:
         """Returns False if the step turns out to be damaged or gone."""
         shelf, number = self._shelf, step.number
+        self._in_hand = frozenset({number})
         try:
             destination = shelf.keeper.destination(number, number in shelf.steps, self._options)
             copy({"step": number, "name": step.folder.name, "destination": destination})
+            shelf.steps |= {number}
         except (AlreadyExistsError, InvalidArgumentError) as error:
             shelf.survey()
             if max(self.held([]), default=-1) < number:
@@ -193,9 +279,11 @@ class Copier:
             if not isinstance(error, CorruptCheckpointError) or self._is_intact(step):
                 raise
             _log.error("%s is damaged, and was not mirrored: %s", step.folder, error)
-            self._own.damage.note(number)
+            self._unfit.add((number, step.status.marker))
+            self._own.damage.note()
             return False
-        shelf.steps |= {number}
+        finally:
+            self._in_hand = frozenset()
         self.waiting.discard(number)
         shelf.survey()
         return True
@@ -203,13 +291,14 @@ class Copier:
     def _is_intact(self, step: Step) -> bool:
         with contextlib.suppress(CorruptCheckpointError):
             found = find(step.folder, self._own.run.allow_unmarked)
-            return verify_selection(found, self._options.memory_budget, None).ok
+            return verify_selection(found, self._options.memory_budget, self._options.progress).ok
         return False
 
     def _report_passed(self, wanted: int, listing: Listing) -> None:
         latest = max(self.held([]), default=-1)
         due = {*self.waiting, *filter(self.is_due, listing.folders.values())}
-        passed = sorted(number for number in due if latest < number < wanted)
+        explained = self._immovable | self._own.damage.steps | {n for n, _ in self._unfit}
+        passed = sorted(number for number in due - explained if latest < number < wanted)
         self.waiting -= {number for number in due if number < wanted}
         if passed:
             span = f"{len(passed)} due steps from {passed[0]} to {passed[-1]}"
@@ -224,7 +313,3 @@ class Copier:
             if metadata not in (None, self._shelf.metadata):
                 run_metadata.write(self._shelf.keeper.run.root, metadata)
                 self._shelf.metadata = metadata
-
-
-def _numbers(step: Step | None) -> set[int]:
-    return {step.number} if step else set()

@@ -22,9 +22,14 @@ class Courier:
     """Repeats `work` after each `wake` until it returns True, or until that is given up."""
 
     def __init__(
-        self, work: Callable[[], bool], on_giving_up: Callable[[], object], patience: float
+        self,
+        work: Callable[[], bool],
+        on_giving_up: Callable[[], object],
+        have_others_moved: Callable[[], bool],
+        patience: float,
     ) -> None:
         self._work, self._on_giving_up, self._patience = work, on_giving_up, patience
+        self._have_others_moved = have_others_moved
         self._changed = threading.Condition()
         self._asked = self._answered = 0
         self._finishing_since = math.inf
@@ -51,9 +56,11 @@ class Courier:
             self._is_guarded = False
             self.finish()
 
-    def note_progress(self, *_: int) -> None:
-        """Called by the work, which it ends if that was given up."""
+    def note_progress(self) -> None:
         self._last_progress = time.monotonic()
+
+    def check_wanted(self) -> None:
+        """Called by the work, which it ends if that was given up."""
         if not self.is_busy:
             raise ProcessError("the manager stopped waiting for its mirror")
 
@@ -66,10 +73,15 @@ class Courier:
             self._finishing_since = min(self._finishing_since, self._last_progress)
             self._changed.notify_all()
             try:
-                while self.is_busy and time.monotonic() - self._last_progress < self._patience:
+                while self.is_busy and not self._has_stalled():
                     self._changed.wait(_TICK_SECONDS)
             finally:
                 self._give_up()
+
+    def _has_stalled(self) -> bool:
+        if self._have_others_moved():
+            self.note_progress()
+        return time.monotonic() - self._last_progress >= self._patience
 
     def _run(self) -> None:
         self._worker, pause = threading.current_thread(), _FIRST_PAUSE

@@ -10,7 +10,9 @@ a copy only under a ticket that it has not yet put to rest, and so only while th
 import contextlib
 import itertools
 import json
+import math
 import threading
+import time
 from collections.abc import Callable
 from typing import Any
 
@@ -22,6 +24,8 @@ from ckptfs._runtime.service import Keys
 from ckptfs._runtime.waiting import NUDGE, Feed
 from ckptfs.errors import ProcessError
 
+_SIGNS_PER_TIMEOUT = 8
+
 
 class Crew:
     def __init__(self, timeout: float) -> None:
@@ -31,6 +35,9 @@ class Crew:
         self._groups: dict[int, Group] = {}
         self._orders = 0
         self._size, self._rested = 1, 0
+        self._last_told = self._last_asked = -math.inf
+        self._moves: bytes | None = None
+        self._rush = 0, 0
         self.is_leader = True
         self.newest = 0
         """The last ticket that this process has taken."""
@@ -49,6 +56,30 @@ class Crew:
             self._groups = {**({} if self.is_leader else self._groups), self.newest: group}
             self._changed.notify_all()
 
+    def rush(self, step: int) -> None:
+        """The newest ticket is for a step that older ones must not keep waiting."""
+        self._rush = self.newest, step
+
+    def is_overtaken(self, order: dict[str, Any]) -> bool:
+        """Whether this copy was chosen without knowing of a step that is rushed."""
+        ticket, step = self._rush
+        return bool(order["chosen under"] < ticket and order["step"] < step)
+
+    def tell_of_progress(self) -> None:
+        if self.is_summoned and self._is_time(self._last_told):
+            self._last_told = time.monotonic()
+            with contextlib.suppress(ProcessError):
+                self._common_keys().put("moved", names.new_attempt().encode())
+
+    def has_moved(self) -> bool:
+        """Whether any process has told of progress since this was last true."""
+        before = self._moves
+        if self._is_time(self._last_asked):
+            self._last_asked = time.monotonic()
+            with contextlib.suppress(ProcessError):
+                self._moves = self._common_keys().get("moved")
+        return self._moves != before
+
     def order_copy(self, details: dict[str, Any]) -> Group:
         """On the leader. Returns the group in which to plan it."""
         with self._changed:
@@ -61,6 +92,8 @@ class Crew:
         with self._changed:
             if self._rested < ticket:
                 self._rested = ticket
+                if self._size > 1:
+                    self._common_keys().delete("moved")
                 self._post({**details, "rest": ticket})
 
     def next_order(self, is_wanted: Callable[[], bool]) -> tuple[dict[str, Any], Group | None]:
@@ -97,4 +130,11 @@ class Crew:
             self._orders += 1
 
     def _keys(self) -> Keys:
-        return Keys(f"ckptfs/mirror/{self._channel}/{self._orders}/")
+        return self._common_keys() / self._orders
+
+    def _common_keys(self) -> Keys:
+        return Keys(f"ckptfs/mirror/{self._channel}/")
+
+    def _is_time(self, last: float) -> bool:
+        """Process 0 pays for every call on the service, so they are few."""
+        return self._size > 1 and time.monotonic() - last >= self._timeout / _SIGNS_PER_TIMEOUT

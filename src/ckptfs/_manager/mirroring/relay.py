@@ -10,11 +10,13 @@ from typing import Any
 
 from ckptfs._manager.amendments import Amendments
 from ckptfs._manager.calls import Calls
-from ckptfs._manager.mirroring.copier import Copier
+from ckptfs._manager.mirroring.copier import Copier, OvertakenError
 from ckptfs._manager.mirroring.copy_job import copy_step
 from ckptfs._manager.mirroring.courier import Courier
 from ckptfs._manager.mirroring.crew import Crew
+from ckptfs._manager.mirroring.settings import Mirror
 from ckptfs._manager.mirroring.shelf import Shelf
+from ckptfs._manager.mirroring.watched import Watcher
 from ckptfs._manager.relay import Relay, Ticket
 from ckptfs._manager.run import Listing
 from ckptfs._manager.saving import Keeper
@@ -37,15 +39,19 @@ _SECONDS_BETWEEN_WARNINGS = 60.0
 
 
 class MirrorRelay(Relay):
-    def __init__(
-        self, own: Keeper, shelf: Shelf, every: int, calls: Calls, options: SaveOptions
-    ) -> None:
+    def __init__(self, own: Keeper, mirror: Mirror, calls: Calls, options: SaveOptions) -> None:
         super().__init__(Amendments(own.run, own.tenure, has_mirror=True))
-        self._own, self._shelf, self._calls = own, shelf, calls
+        self.shelf = Shelf(mirror, own, Watcher(self._note_progress, self._advance))
+        self._own, self._calls = own, calls
         self._options = replace(options, compression=Compression.AS_STORED, progress=self._advance)
-        self._copier = Copier(own, shelf, self.amendments, every, self._options)
+        self._copier = Copier(own, self.shelf, self.amendments, mirror.every, self._options)
         self._crew = ProcessLocal(lambda: Crew(calls.timeout))
-        self._courier = ProcessLocal(lambda: Courier(self._work, self._give_up, calls.timeout))
+        self._courier = ProcessLocal(
+            lambda: Courier(self._work, self._give_up, self._crew.get().has_moved, calls.timeout)
+        )
+        self._hurried: int | None = None
+        self._order: dict[str, Any] | None = None
+        """That of the copy under way."""
         self.is_training = False
         """Whether a loop may be running, which is not to wait for the mirror."""
         self._has_called = self._has_spared = self._was_raised = False
@@ -56,6 +62,7 @@ class MirrorRelay(Relay):
 
     def hurry(self, step: int) -> None:
         self._copier.urgent.add(step)
+        self._hurried = step
 
     def note_for_step(self, step: int) -> dict[str, JsonValue]:
         self.is_training = True
@@ -70,12 +77,12 @@ class MirrorRelay(Relay):
         held = copier.held(self.amendments.pending(listing))
         if not is_stored and step in held and not overwrite:
             raise AlreadyExistsError(
-                f"step {step} exists in the mirror {self._shelf}; overwrite=True replaces it"
+                f"step {step} exists in the mirror {self.shelf}; overwrite=True replaces it"
             )
         if not is_stored and step not in held:
             if step < max(held, default=step):
                 raise InvalidArgumentError(
-                    f"cannot save step {step}: the mirror {self._shelf} is already at step "
+                    f"cannot save step {step}: the mirror {self.shelf} is already at step "
                     f"{max(held)}. To go back, first call rewind({step - 1}), which deletes the "
                     "later steps"
                 )
@@ -95,7 +102,7 @@ class MirrorRelay(Relay):
         return needed
 
     def rouse(self, group: Group) -> None:
-        shelf, copier = self._shelf, self._copier
+        shelf, copier = self.shelf, self._copier
 
         def news(_: object) -> tuple[Ticket, list[int], object]:
             self._refusal, self._was_raised = None, False
@@ -126,7 +133,7 @@ class MirrorRelay(Relay):
         if self._has_spared:
             with self._calls.observed():
                 self._own.expire("", self.spared)
-        self._shelf.close()
+        self.shelf.close()
 
     def check(self) -> None:
         if (
@@ -143,10 +150,21 @@ class MirrorRelay(Relay):
     def _call(self, ticket: Ticket, group: Group) -> None:
         self._has_called = True
         self._crew.get().take(ticket, group)
+        if self._hurried is not None:
+            self._crew.get().rush(self._hurried)
+            self._hurried = None
         self._courier.get().wake()
 
-    def _advance(self, done: int, total: int) -> None:
+    def _note_progress(self) -> None:
         self._courier.get().note_progress()
+        self._crew.get().tell_of_progress()
+
+    def _advance(self, *_: int) -> None:
+        """Called by the work wherever it can safely be ended."""
+        self._note_progress()
+        self._courier.get().check_wanted()
+        if (order := self._order) and self._crew.get().is_overtaken(order):
+            raise ProcessError("the copy gives way to the step that was saved for preemption")
 
     def _work(self) -> bool:
         crew = self._crew.get()
@@ -157,37 +175,47 @@ class MirrorRelay(Relay):
                 self._report(error)
                 return False
         if self._failure and not self._refusal:
-            _log.warning("the mirror %s works again, and has caught up", self._shelf)
+            _log.warning("the mirror %s works again, and has caught up", self.shelf)
         self._failure, self._last_warning = None, -math.inf
         return True
 
     def _lead(self, crew: Crew) -> None:
         def copy(order: dict[str, Any]) -> None:
-            self._copy(order, crew.order_copy({**order, "held": sorted(self._shelf.steps)}))
+            order = {**order, "held": sorted(self.shelf.steps), "chosen under": ticket}
+            try:
+                self._copy(order, crew.order_copy(order))
+            except CkptfsError as error:
+                if crew.is_overtaken(order):
+                    raise OvertakenError from error
+                raise
 
         is_done, ticket = False, crew.newest
         try:
             while not is_done:
-                self._courier.get().note_progress()
+                self._courier.get().check_wanted()
                 ticket = crew.newest
                 is_done = self._copier.round(copy if crew.is_summoned else None)
             self._refusal = None
         except (SupersededError, InvalidArgumentError) as refusal:
             self._refusal = refusal.with_traceback(None)
-            _log.error("nothing more is copied to the mirror %s: %s", self._shelf, refusal)
-        crew.order_rest(ticket, {"held": sorted(self._shelf.steps)})
+            _log.error("nothing more is copied to the mirror %s: %s", self.shelf, refusal)
+        crew.order_rest(ticket, {"held": sorted(self.shelf.steps)})
 
     def _follow(self, crew: Crew) -> None:
         courier = self._courier.get()
         while crew.is_summoned and courier.is_busy:
             order, group = crew.next_order(lambda: courier.is_busy)
-            self._shelf.steps = frozenset(order.get("held", self._shelf.steps))
+            self.shelf.steps = frozenset(order.get("held", self.shelf.steps))
             if group:
                 with contextlib.suppress(Exception):  # The leader hears of it, and reports it.
                     self._copy(order, group)
 
     def _copy(self, order: dict[str, Any], group: Group) -> None:
-        copy_step(self._own.run, self._shelf, self._options, order, group)
+        self._order = order
+        try:
+            copy_step(self._own.run, self.shelf, self._options, order, group)
+        finally:
+            self._order = None
 
     def _report(self, error: Exception) -> None:
         traceback.clear_frames(error.__traceback__)  # They hold chunks.
@@ -196,15 +224,15 @@ class MirrorRelay(Relay):
             self._last_warning = now
             _log.warning(
                 "the mirror %s has failed, and will be tried again while training goes on: %s",
-                *(self._shelf, error),
+                *(self.shelf, error),
             )
 
     def _give_up(self) -> None:
-        crew, steps = self._crew.get(), sorted(self._shelf.steps)
+        crew, steps = self._crew.get(), sorted(self.shelf.steps)
         _log.error(
             "stopped waiting for the mirror %s, which is NOT UP TO DATE (%s): %s. The next manager "
             "that resumes %s catches it up",
-            self._shelf,
+            self.shelf,
             f"its last known step is {steps[-1]}" if steps else "it has no known step",
             self._failure or "it has stalled, or the wait was interrupted",
             self._own.run.root,

@@ -4,6 +4,7 @@ import contextlib
 import os
 from dataclasses import dataclass
 
+from ckptfs._manager.calls import check_count
 from ckptfs._model.arguments import check_positive
 from ckptfs._storage import layer
 from ckptfs._storage.address import resolve
@@ -29,7 +30,7 @@ class Mirror:
     keep_last: int | None = None
 
     def __post_init__(self) -> None:
-        check_positive("every", 0 if self.every is None else self.every)
+        check_count("every", self.every)
         check_positive("keep_last", self.keep_last)
         describe(self.where)
 

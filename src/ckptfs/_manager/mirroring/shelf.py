@@ -1,18 +1,18 @@
 """The mirror's own run: opened on first use, and with a memory of the steps that it holds."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import replace
 from typing import Any
 
 from ckptfs._commit.status import State
-from ckptfs._manager.amendments import Amendment
+from ckptfs._manager.amendments import Amendment, Change
 from ckptfs._manager.damage import Damage
 from ckptfs._manager.mirroring.settings import Mirror, check_apart, describe
+from ckptfs._manager.mirroring.watched import WatchedFolder, Watcher
 from ckptfs._manager.retention import Retention
 from ckptfs._manager.run import Listing, Run
 from ckptfs._manager.saving import Keeper
 from ckptfs._storage.base import Storage
-from ckptfs._storage.folder import Folder
 from ckptfs._storage.forks import ProcessLocal
 from ckptfs._storage.location import Location, Where, locate, release
 from ckptfs._storage.url import is_url, parse_url
@@ -21,10 +21,10 @@ from ckptfs._storage.url import is_url, parse_url
 class Shelf:
     """Only `keeper` and `survey` touch the mirror's storage."""
 
-    def __init__(self, mirror: Mirror, own: Keeper) -> None:
+    def __init__(self, mirror: Mirror, own: Keeper, watcher: Watcher) -> None:
         check_apart(own.run.root.location, mirror.where)
         self._name = describe(mirror.where)
-        self._where, self._own = _anchored(mirror.where), own
+        self._where, self._own, self._watcher = _anchored(mirror.where), own, watcher
         self._retention = Retention(mirror.keep_last)
         self._keeper = ProcessLocal(self._open)
         self._location: Location | None = None
@@ -35,6 +35,7 @@ class Shelf:
         """The run's, as last read from the mirror or written to it."""
         self._looked_into: Collection[str] = ()
         self._last_resumed = 0.0
+        self._was_seen = False
 
     def __str__(self) -> str:
         return self._name
@@ -57,7 +58,11 @@ class Shelf:
                 committed.add(step.folder.name)
         self._looked_into, self._last_resumed = committed, self.keeper.tenure.last_resumed(listing)
         self.steps = frozenset(listing.folders[name] for name in committed)
+        self._was_seen = True
         return listing
+
+    def may_hold(self, is_meant: Callable[[int], bool]) -> bool:
+        return not self._was_seen or any(map(is_meant, self.steps))
 
     def in_force(self, amendments: list[Amendment]) -> list[Amendment]:
         """A job that resumed later, and never saw a note, has gone on from the steps it voids."""
@@ -67,6 +72,10 @@ class Shelf:
         """The known steps that no note has voided."""
         notes = self.in_force(amendments)
         return {step for step in self.steps if not any(each.voids(step) for each in notes)}
+
+    def outdated(self, amendments: list[Amendment]) -> set[int]:
+        """The steps of which the mirror can have only the version before an overwrite."""
+        return {each.step for each in self.in_force(amendments) if each.change is Change.REPLACE}
 
     def forget(self, step: int) -> None:
         """After its deletion, which may leave its folder."""
@@ -82,7 +91,8 @@ class Shelf:
     def _open(self) -> Keeper:
         own, self._location = self._own, locate(self._where)
         check_apart(own.run.root.location, self._location, on_disk=True)
-        run = Run(Folder(self._location), own.run.name_format, allow_unmarked=False)
+        root = WatchedFolder(self._location, self._location, self._watcher)
+        run = Run(root, own.run.name_format, allow_unmarked=False)
         return replace(Keeper.of(run, self._retention, own.tenure.over(run)), damage=self.damage)
 
 

@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any, TypeVar
 
+from ckptfs._commit.destination import check_destination
 from ckptfs._commit.status import inspect
 from ckptfs._commit.steps import Step
 from ckptfs._manager import run_metadata
@@ -18,7 +19,6 @@ from ckptfs._manager.amendments import Amendment
 from ckptfs._manager.calls import Calls
 from ckptfs._manager.mirroring.relay import MirrorRelay
 from ckptfs._manager.mirroring.settings import Mirror
-from ckptfs._manager.mirroring.shelf import Shelf
 from ckptfs._manager.run import Run
 from ckptfs._manager.saving import Keeper
 from ckptfs._manager.tiers import Passed, Search, Tiers
@@ -26,6 +26,8 @@ from ckptfs._model.documents import JsonValue
 from ckptfs._runtime.group import Group
 from ckptfs._writing.plan import SaveOptions
 from ckptfs.errors import (
+    AlreadyExistsError,
+    CkptfsError,
     CorruptCheckpointError,
     IncompleteCheckpointError,
     InvalidArgumentError,
@@ -40,8 +42,10 @@ class MirroredTiers(Tiers):
     def __init__(self, own: Keeper, mirror: Mirror, calls: Calls, options: SaveOptions) -> None:
         if not isinstance(mirror, Mirror):
             raise InvalidArgumentError("mirror must be a ckptfs.Mirror, such as Mirror(where)")
-        self._shelf = Shelf(mirror, own)
-        self._relay = MirrorRelay(own, self._shelf, mirror.every, calls, options)
+        self._relay = MirrorRelay(own, mirror, calls, options)
+        self._shelf = self._relay.shelf
+        self._is_cut_off = False
+        """Whether the last search had to do without the run's own storage."""
         self._outage: StorageError | None = None
         """What kept the last search from the mirror."""
         super().__init__(replace(own, relay=self._relay))
@@ -57,8 +61,13 @@ class MirroredTiers(Tiers):
         self._shelf.damage.note(passed_over if tier else None)
 
     def latest(self, search: Search, passed: Passed) -> tuple[int, Step] | None:
-        own, amendments = super().latest(search, passed), self._amendments()
-        self._outage = self._outage if passed else None
+        self._outage, self._is_cut_off = self._outage if passed else None, False
+        try:
+            own, amendments = super().latest(search, passed), self._amendments()
+        except StorageError as error:
+            self._is_cut_off = True
+            damaged = {n for tier, n in passed if tier}
+            return 1, self._mirrored(max(self._do_without_own(error, lambda n: n not in damaged)))
         known = max(self._shelf.standing(amendments), default=-1)
         if own and own[1].number >= known and not (passed or search.resumes or self._may_ask):
             return own
@@ -68,8 +77,8 @@ class MirroredTiers(Tiers):
             self._shelf.survey(afresh=search.resumes and not passed)
             steps = self._shelf.standing(amendments) - {n for tier, n in passed if tier}
             if steps and (own is None or max(steps) > own[1].number):
-                folder = self.run(1).folder_of(max(steps))
-                return 1, Step(max(steps), folder, inspect(folder))
+                self._warn_if_outdated(max(steps), amendments)
+                return 1, self._mirrored(max(steps))
         except StorageError as error:
             # The mirror may hold the very step that is missing or damaged here.
             may_go_on = own is not None and (search.fallback or not passed)
@@ -78,24 +87,33 @@ class MirroredTiers(Tiers):
         return own
 
     def may_pass_over(self, search: Search, tier: int, number: int) -> bool:
-        return search.fallback or search.resumes or (tier == 0 and self._is_mirrored(number))
+        return search.fallback or search.resumes or self.has_stand_in(tier, number)
+
+    def has_tier_after(self, tier: int) -> bool:
+        return tier == 0
+
+    def has_stand_in(self, tier: int, number: int) -> bool:
+        is_mirrored = tier == 0 and self._is_mirrored(number)
+        return is_mirrored and number not in self._shelf.outdated(self._amendments())
 
     def older(self, search: Search, number: int) -> Iterator[Step]:
         numbers = sorted(n for n in self._shelf.standing(self._amendments()) if n < number)
-        folders = ((n, self.run(1).folder_of(n)) for n in reversed(numbers))
-        theirs = (Step(n, folder, inspect(folder)) for n, folder in folders)
+        theirs = map(self._mirrored, reversed(numbers))
         return heapq.merge(super().older(search, number), theirs, key=lambda step: -step.number)
 
     def read(self, number: int, read: Callable[[Run], T]) -> T:
         try:
             return super().read(number, read)
         except CorruptCheckpointError as damage:
-            if not self._is_mirrored(number):
+            if not self.has_stand_in(0, number):
                 raise
             warnings.warn(f"reading step {number} from the mirror, since {damage}", stacklevel=3)
         except (NotFoundError, IncompleteCheckpointError):
             if _has(self.run(), number) or not self._is_mirrored(number):
                 raise
+            self._warn_if_outdated(number, self._amendments())
+        except StorageError as error:
+            self._do_without_own(error, number.__eq__)
         try:
             return read(self.run(1))
         except CorruptCheckpointError:
@@ -103,17 +121,20 @@ class MirroredTiers(Tiers):
             raise
 
     def steps(self) -> set[int]:
-        own = super().steps()
-        return own | self._mirrored_steps(bool(own))
+        return self._with_mirrored(super().steps)
 
     def latest_step(self) -> int | None:
-        own = super().latest_step()
-        steps = self._mirrored_steps(own is not None)
-        return max(steps if own is None else {own, *steps}, default=None)
+        latest = super().latest_step
+        steps = self._with_mirrored(lambda: set() if (own := latest()) is None else {own})
+        return max(steps, default=None)
 
     def metadata(self) -> dict[str, Any] | None:
-        if (own := super().metadata()) is not None:
-            return own
+        try:
+            if (own := super().metadata()) is not None:
+                return own
+        except StorageError as error:
+            self._do_without_own(error)
+            return run_metadata.read(self.run(1).root)
         return run_metadata.read(self.run(1).root) if self._may_ask else self._shelf.metadata
 
     def set_metrics(self, number: int, metrics: Mapping[str, JsonValue]) -> None:
@@ -124,8 +145,10 @@ class MirroredTiers(Tiers):
                 raise
             self.run(1).set_metrics(number, metrics)
 
-    def take_over(self) -> None:
-        super().take_over()
+    def take_over(self, step: int) -> None:
+        if not self._is_cut_off:
+            super().take_over(step)
+            self._warn_of_obstacles(step)
         if self._outage is None:
             self._relay.start_afresh()
             self._shelf.keeper.tenure.take_over()
@@ -134,7 +157,8 @@ class MirroredTiers(Tiers):
 
     def resumed(self, group: Group) -> None:
         self._relay.is_training = True
-        self._relay.rouse(group)
+        if not group.decide(lambda _: self._is_cut_off):
+            self._relay.rouse(group)
 
     @property
     def _may_ask(self) -> bool:
@@ -149,14 +173,67 @@ class MirroredTiers(Tiers):
         self._shelf.survey()
         return number in self._shelf.standing(amendments)
 
-    def _mirrored_steps(self, has_own: bool) -> set[int]:
-        amendments = self._amendments()
+    def _mirrored(self, number: int) -> Step:
+        folder = self.run(1).folder_of(number)
+        return Step(number, folder, inspect(folder))
+
+    def _with_mirrored(self, find_own: Callable[[], set[int]]) -> set[int]:
+        try:
+            own, amendments = find_own(), self._amendments()
+        except StorageError as error:
+            return self._do_without_own(error)
         try:
             if self._may_ask:
                 self._shelf.survey(afresh=True)
         except StorageError as error:
-            self._bear(error, has_own, "whose steps may be left out")
-        return self._shelf.standing(amendments)
+            self._bear(error, bool(own), "whose steps may be left out")
+        return own | self._shelf.standing(amendments)
+
+    def _do_without_own(
+        self, error: StorageError, is_wanted: Callable[[int], bool] = lambda _: True
+    ) -> set[int]:
+        """The mirror's steps, when the run's own storage fails. With none, the failure stands."""
+        amendments, steps = list[Amendment](), set[int]()
+        with contextlib.suppress(StorageError):
+            amendments = self._amendments()
+        with contextlib.suppress(StorageError):
+            self._shelf.survey(afresh=True)
+            steps = self._shelf.standing(amendments)
+        if not (steps := set(filter(is_wanted, steps))):
+            raise error
+        warnings.warn(
+            f"using the mirror {self._shelf} alone, which may lack the latest saves, deletions and "
+            f"rewinds, since {self.run().root} cannot be read: {error}",
+            stacklevel=4,
+        )
+        self._warn_if_outdated(max(steps), amendments)
+        return steps
+
+    def _warn_if_outdated(self, number: int, amendments: list[Amendment]) -> None:
+        if number in self._shelf.outdated(amendments):
+            warnings.warn(
+                f"step {number} in the mirror {self._shelf} is the version before the overwrite, "
+                "whose result was not copied there, and cannot be read",
+                stacklevel=4,
+            )
+
+    def _warn_of_obstacles(self, resumed: int) -> None:
+        """What is left of later steps may be a copy on its way, so only the user may remove it."""
+        run, obstacles = self.run(), list[int]()
+        for name, number in (listing := run.survey()).folders.items():
+            if resumed < number and not run.counts(run.look(listing, name)):
+                with contextlib.suppress(CkptfsError):
+                    try:
+                        check_destination(run.root / name, False, (), ())
+                    except AlreadyExistsError:
+                        obstacles.append(number)
+        if obstacles:
+            warnings.warn(
+                f"saving the steps {obstacles} will fail: their folders in {run.root} hold files "
+                "but no committed checkpoint, as after a purge. Unless a copy is on its way "
+                "there, remove those folders or move them away",
+                stacklevel=6,
+            )
 
     def _bear(self, error: StorageError, may_go_on: bool, consequence: str) -> None:
         """An outage never makes a run look empty, and never passes in silence."""

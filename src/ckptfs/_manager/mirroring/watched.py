@@ -1,0 +1,69 @@
+"""The door to a mirror's storage, which shows whether anything moves through it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from typing import NamedTuple, TypeVar
+
+from ckptfs._commit import names
+from ckptfs._storage import events
+from ckptfs._storage.base import Buffer, Parts, Storage
+from ckptfs._storage.folder import Folder
+from ckptfs._storage.gate import Kind
+from ckptfs._storage.location import Location
+
+T = TypeVar("T")
+
+_PIECE_BYTES = 256 << 10  # Many whole chunks at once may take a slow link minutes.
+
+
+class Watcher(NamedTuple):
+    on_answer: Callable[[], None]
+    on_piece: Callable[[], None]
+    """The storage has taken some data. Raising ends the write."""
+
+
+class WatchedFolder(Folder):
+    """It and the folders that come from it also report their retries as those of `root`."""
+
+    def __init__(
+        self, location: Location, root: Location, watcher: Watcher, retries: float | None = None
+    ) -> None:
+        super().__init__(location, retries)
+        self._root, self._watcher = root, watcher
+
+    def __truediv__(self, name: str) -> Folder:
+        return WatchedFolder(self.location / name, self._root, self._watcher, self._retry_seconds)
+
+    @property
+    def parent(self) -> Folder:
+        return WatchedFolder(self.location.parent, self._root, self._watcher, self._retry_seconds)
+
+    def with_retries(self, seconds: float) -> Folder:
+        return WatchedFolder(self.location, self._root, self._watcher, seconds)
+
+    def write(
+        self, name: str, content: Buffer | Callable[[], Parts], *, if_absent: bool = False
+    ) -> None:
+        watched = (lambda: self._in_pieces(content())) if callable(content) else content
+        with events.about_place(self._root):
+            super().write(name, watched, if_absent=if_absent)
+        self._note_answer(name)
+
+    def _call(self, name: str, call: Callable[[Storage], T], kind: Kind = Kind.BRIEF) -> T:
+        with events.about_place(self._root):
+            answer = super()._call(name, call, kind)
+        self._note_answer(name)
+        return answer
+
+    def _note_answer(self, name: str) -> None:
+        if not names.is_note(name):  # A heartbeat goes on beside a write that hangs.
+            self._watcher.on_answer()
+
+    def _in_pieces(self, parts: Parts) -> Parts:
+        def pieces() -> Iterator[Buffer]:
+            for piece in parts.chunks(_PIECE_BYTES):
+                self._watcher.on_piece()
+                yield piece
+
+        return Parts(pieces(), parts.nbytes)
