@@ -41,6 +41,7 @@ class TestS3(ConformanceSuite):
         return s3_url
 
 
+@pytest.mark.long
 class TestFsspecLocal(ConformanceSuite):
     listing_objects = 120
 
@@ -49,6 +50,7 @@ class TestFsspecLocal(ConformanceSuite):
         return f"fsspec+file://{tmp_path}"
 
 
+@pytest.mark.long
 class TestFsspecMemory(ConformanceSuite):
     listing_objects = 120
 

@@ -152,6 +152,7 @@ def test_one_process_goes_wrong(places):
 
 
 @pytest.mark.parametrize(("count", "which"), [(4, 0), (2, 1)], ids=["local", "gcs"])
+@pytest.mark.long
 def test_one_process_is_killed_mid_save(places, count, which):
     script = """
         import signal

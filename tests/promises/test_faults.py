@@ -191,6 +191,7 @@ def test_an_overwrite_of_the_zarr_layout(controlled):
     check_save("marker", start, 2, overwrite)
 
 
+@pytest.mark.long
 def test_an_overwrite_of_a_step_with_items(controlled):
     def resave(where, there):
         save_step(where.parent, 9, step=1)
@@ -201,6 +202,7 @@ def test_an_overwrite_of_a_step_with_items(controlled):
 
 
 @pytest.mark.parametrize("kind", ["rename", "marker"])
+@pytest.mark.long
 def test_an_overwrite_of_a_checkpoint_from_orbax(kind, orbax_files):
     start = make(kind, {f"run/1/{name}": data for name, data in orbax_files.items()})
     if kind == "rename":
