@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 import numpy as np
 
 from ckptfs._model.dtypes import Array
-from ckptfs._model.grid import Region
+from ckptfs._model.grid import Region, index_of
 from ckptfs._reading.ref import ArrayRef
 
 if TYPE_CHECKING:
@@ -90,6 +90,5 @@ def is_one_host_buffer(held: object) -> bool:
 def cut(values: Array, region: Region | None) -> Array:
     if region is None:
         return values
-    slices: Any = (*(slice(span.start, span.stop) for span in region), ...)
-    part: Array = values[slices]
+    part: Array = values[index_of(region)]
     return part

@@ -12,6 +12,7 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 
 from ckptfs._chunks.writer import CHUNK_BYTES, Chunk
+from ckptfs._model.batching import batches
 from ckptfs._model.dtypes import Array
 from ckptfs._model.grid import Region
 from ckptfs._model.tree import ArrayType, PyTree
@@ -140,24 +141,12 @@ class Values:
     def _in_batches(self, spots: Iterable[Spot]) -> Iterator[Array]:
         """Works in batches of about a chunk, and keeps the next batch's device copies running."""
         started: collections.deque[list[_Started]] = collections.deque()
-        for batch in _batches(spots):
+        for batch in batches(spots, lambda spot: spot.nbytes, CHUNK_BYTES):
             started.append([_start(self.pieces[spot.piece], spot.region) for spot in batch])
             if len(started) == 2:
                 yield from _finish(started.popleft())
         while started:
             yield from _finish(started.popleft())
-
-
-def _batches(spots: Iterable[Spot]) -> Iterator[list[Spot]]:
-    batch: list[Spot] = []
-    nbytes = 0
-    for spot in spots:
-        if batch and nbytes + spot.nbytes > CHUNK_BYTES:
-            yield batch
-            batch, nbytes = [], 0
-        batch.append(spot)
-        nbytes += spot.nbytes
-    yield batch
 
 
 def _start(piece: Piece, region: Region | None) -> _Started:

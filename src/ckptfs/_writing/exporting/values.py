@@ -15,6 +15,7 @@ from ckptfs._chunks import flat
 from ckptfs._chunks.writer import CHUNK_BYTES
 from ckptfs._formats.safetensors.header import PACKED_BITS, Tensor, in_file_order
 from ckptfs._model import grid
+from ckptfs._model.batching import batches
 from ckptfs._model.dtypes import Array, bytes_of
 from ckptfs._model.grid import Region, Shape
 from ckptfs._model.tree import PyTree
@@ -62,27 +63,14 @@ def _whole_chunks(shape: Shape, chunks: Shape, itemsize: int, most: int) -> int:
 
 
 def _pieces(blocks: Iterator[_Block], most: int) -> Iterator[memoryview]:
-    for batch in _batches(blocks, most):
+    # Small arrays are read together, to save round trips.
+    for batch in batches(blocks, lambda block: block.nbytes, most):
         stored = [block for block in batch if isinstance(block.array, ArrayRef)]
         loaded = iter(read_regions(stored, most) if stored else ())
         for array, region in batch:
             values = next(loaded) if isinstance(array, ArrayRef) else _fetch(array, region)
             yield from _as_stored(values, min(most, CHUNK_BYTES))
         del loaded, values  # Before the next batch is read.
-
-
-def _batches(blocks: Iterator[_Block], most: int) -> Iterator[list[_Block]]:
-    """Small arrays are read together, to save round trips."""
-    batch: list[_Block] = []
-    nbytes = 0
-    for block in blocks:
-        if batch and nbytes + block.nbytes > most:
-            yield batch
-            batch, nbytes = [], 0
-        batch.append(block)
-        nbytes += block.nbytes
-    if batch:
-        yield batch
 
 
 def _fetch(array: PyTree, region: Region) -> Array:
