@@ -50,6 +50,14 @@ def test_reads_exactly_the_range(web):
             web.read("a", offset, length)
 
 
+def test_an_unread_body_does_not_stall_the_next_request(server):
+    # aiohttp below 3.11.11 reuses a connection that it paused when a body filled its buffer.
+    (server.directory / "small").write_bytes(DATA[:1000])
+    web = ckptfs.locate(server.endpoint, client_kwargs={"read_bufsize": 16}).storage
+    with contextlib.closing(web):
+        assert {web.size("small") for _ in range(200)} == {1000}
+
+
 def test_far_reads_never_see_an_old_copy(web, server, monkeypatch):
     monkeypatch.setattr(_http, "_FAR_BYTES", 1000)
     for content in (DATA, DATA[::-1]):
