@@ -43,6 +43,10 @@ def test_a_save_that_commits_while_it_is_deleted_as_unfinished():
     assert explore("save, deleter", "marker", 10291)
 
 
+def test_a_cleanup_takes_no_view_from_a_copy_that_is_arriving():
+    assert explore("outsiders", "swap", 961)
+
+
 def test_a_seed_decides_every_call():
     assert explore("overwrites, faults", "marker", 5) == explore("overwrites, faults", "marker", 5)
 

@@ -186,13 +186,19 @@ def _restore_views(
     if record.pointer.attempt in unnoted and len(unnoted) > 1:
         return  # The views may be those of a checkpoint that is being copied over this one.
     wanted = views.kept_in(record)
+    found = dict(zip(wanted, folder.map(folder.read_if_present, wanted), strict=True))
+    missing = {name: wanted[name] for name, view in found.items() if view is None}
+    wrong = {name for name, view in found.items() if view not in (None, wanted[name])}
     # A rival that lost may have left views that this tree lacks.
-    stale = ({names.STRINGS, names.SHARDINGS} & listing.keys()) - wanted.keys()
-    is_intact = folder.map(folder.read_if_present, wanted) == list(wanted.values())
-    if (stale or not is_intact) and inspect(folder).marker == status.marker:
-        fixed = {name for name in garbage if not names.attempt_of(name)}
-        views.publish(folder, wanted, {*wanted, *fixed, *stale})
-        views.settle(folder, status.marker, wanted)
+    wrong |= ({names.STRINGS, names.SHARDINGS} & listing.keys()) - wanted.keys()
+    if not (missing or wrong) or inspect(folder).marker != status.marker:
+        return
+    stale = wrong | {name for name in garbage if not names.attempt_of(name)}
+    if stale:
+        views.publish(folder, wanted, {*wanted, *stale})
+    else:
+        views.publish(folder, missing)  # Those in place may have just been copied in.
+    views.settle(folder, status.marker, wanted)
 
 
 def _survey(root: Folder) -> dict[str, dict[str, Entry]]:
