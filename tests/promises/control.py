@@ -76,3 +76,7 @@ def repeatable(seed=0):
         patch.setattr(retry, "time", _Stopwatch())
         patch.setattr(retry, "_jitter", jitter)
         yield
+
+
+def days_later():
+    return frozen_at(time.time() + DAYS)

@@ -1,7 +1,5 @@
 """Promise 5 beside other people's files and tools. Only public names are used."""
 
-import contextlib
-import errno
 import json
 import os
 import pickle
@@ -10,18 +8,15 @@ import shutil
 import time
 
 import msgpack
-import numpy as np
 import pytest
 
 import ckptfs
 from ckptfs import Best, CheckpointManager, utils
-from ckptfs.testing import CountingStorage, FaultyStorage, StorageWrapper
-from ckptfs_backends.local import LocalStorage
 from ckptfs_backends.memory import MemoryStorage
-from tests.promises.control import DAYS, frozen_at
-from tests.promises.outcomes import crash, deleting, save, save_step, stored, writing
-from tests.support.backends import FiveMethods, Serial, files, put
-from tests.support.trees import version, which_version
+from tests.promises.control import DAYS, days_later, frozen_at
+from tests.promises.outcomes import crash, deleting, save, save_step, stored
+from tests.support.backends import FiveMethods, Serial, denied, files, plant, put
+from tests.support.trees import version
 
 MINE = {
     "notes.txt": b"mine",
@@ -32,37 +27,6 @@ MINE = {
     "d/mine.bin": b"mine",
     "default/plots/a.png": b"mine",
 }
-
-
-def days_later():
-    return frozen_at(time.time() + DAYS)
-
-
-def plant(place, contents):
-    for name, data in contents.items():
-        put(place / name, data)
-
-
-def denied(storage, when):
-    return FaultyStorage(storage, lambda _, call: when(call), error=ckptfs.PermissionDeniedError)
-
-
-@pytest.fixture(scope="session")
-def steps_to_copy(tmp_path_factory):
-    """Step 1 as ckptfs and as Orbax write it, in each layout."""
-    import orbax.checkpoint as ocp
-
-    root = tmp_path_factory.mktemp("steps")
-    for layout in ("ocdbt", "zarr"):
-        save_step(root / f"ckptfs-{layout}", 1, layout=layout)
-        handlers = {
-            "default": ocp.PyTreeCheckpointHandler(use_ocdbt=layout == "ocdbt"),
-            "config": ocp.JsonCheckpointHandler(),
-        }
-        with ocp.CheckpointManager(root / f"orbax-{layout}", item_handlers=handlers) as run:
-            items = {"default": ocp.args.PyTreeSave(version(1)), "config": ocp.args.JsonSave({})}
-            run.save(1, args=ocp.args.Composite(**items))
-    return {path.name: files(ckptfs.locate(path / "1")) for path in root.iterdir()}
 
 
 WRITERS = ["ckptfs-ocdbt", "ckptfs-zarr", "orbax-ocdbt", "orbax-zarr"]
@@ -236,24 +200,6 @@ def test_deleting_half_a_copy_leaves_nothing(storage, steps_to_copy):
     assert storage.objects == {}
 
 
-def test_a_folder_that_cannot_be_listed_stops_no_cleanup(storage):
-    put(storage / "run/lost+found/a", b"")
-    crash(storage, lambda faulty: save(faulty / "run/a", 1), writing(".record"))
-
-    class Guarded(StorageWrapper):
-        def list_objects(self, prefix=""):
-            if "run/lost+found".startswith(prefix):
-                raise ckptfs.PermissionDeniedError(prefix)
-            return self.inner.list_objects(prefix)
-
-        def children(self, prefix=""):
-            return self.inner.children(prefix)
-
-    with days_later():
-        ckptfs.cleanup(Guarded(storage) / "run")
-    assert list(storage.objects) == ["run/lost+found/a"]
-
-
 def test_an_item_does_not_take_the_place_of_a_nested_checkpoint(storage):
     save_step(storage / "run", 1)
     save(storage / "run/1/ema", 7)
@@ -320,136 +266,6 @@ def test_a_metric_that_no_step_reports_deletes_nothing(metric, caplog):
     assert "'val/loss'" in warning and "'loss' inside 'train'" in warning
 
 
-def test_a_step_that_cannot_be_removed_stays_whole_and_stops_no_other(storage, caplog):
-    stuck = denied(
-        storage, lambda c: c.method == "delete" and c.key.split("/")[1][:2] in ("1", "1.")
-    )
-    save_step(storage / "run", 1)
-    with CheckpointManager(stuck / "run", keep_last=1, on_preemption=None) as run:
-        for step in range(2, 6):
-            run.save(step, version(step))
-    assert run.steps() == [1, 5] and stored(storage / "run/1") == 1
-    assert caplog.text.count("run/1 has expired, but cannot be removed") == 1
-
-
-def test_a_folder_that_cannot_be_cleaned_stops_no_other(storage):
-    for name in "abc":
-        crash(storage, lambda faulty, n=name: save(faulty / "run" / n, 1), writing(".record"))
-    stuck = denied(storage, lambda c: c.method != "list_objects" and c.key.startswith("run/a"))
-    with days_later(), pytest.raises(ckptfs.PermissionDeniedError):
-        ckptfs.cleanup(stuck / "run")
-    assert {name[0] for name in files(storage / "run")} == {"a"}
-
-
-@pytest.mark.parametrize("protocol", ["rename", "marker"])
-@pytest.mark.parametrize("age", [0, DAYS])
-def test_a_manager_clears_killed_saves_from_a_full_disk(protocol, age, monkeypatch):
-    def is_full(_, call):
-        return call.method == "write" and sum(n.endswith(".claim") for n in storage.objects) > 1
-
-    storage = Serial(protocol)
-    for step in (1, 2):
-        crash(storage, lambda f, s=step: save(f / "run" / str(s), s), writing(".record"))
-    disk = FaultyStorage(storage, is_full, error=lambda m: ckptfs.StorageError(errno.ENOSPC, m))
-    now = [time.time() + age]
-    monkeypatch.setattr(time, "time", lambda: now[0])
-    monkeypatch.setattr(time, "sleep", lambda seconds: now.append(now.pop() + seconds))
-    save_step(disk / "run", 3)
-    assert set(storage.children("run")) == {"3/"}
-
-
-@pytest.mark.parametrize("writer", ["ckptfs-ocdbt", "orbax-ocdbt"])
-@pytest.mark.parametrize("item", ["default", "config"])
-def test_a_lock_on_an_item_is_refused_or_protects(storage, steps_to_copy, writer, item):
-    plant(storage / "run/1", steps_to_copy[writer])
-    with pytest.raises(ckptfs.InvalidArgumentError, match="Lock that step"):
-        utils.lock(storage / "run/1" / item)
-    put(storage / "run/1" / item / "LOCKED", b"")  # As an earlier release would have.
-    save_step(storage / "run", 2, keep_last=1)
-    assert stored(storage / "run/1") == 1
-
-
-def test_a_lock_on_a_nested_checkpoint_protects_it_from_the_outer_deletion(storage):
-    save(storage / "a", 1)
-    save(storage / "a/ema", 2)
-    utils.lock(storage / "a/ema")
-    with pytest.raises(ckptfs.LockedError, match="ema"):
-        ckptfs.delete(storage / "a")
-    save(storage / "a", 3, overwrite=True)
-    assert stored(storage / "a/ema") == 2
-
-
-def test_a_lock_that_loses_to_a_deletion_says_so(tmp_path):
-    class Late(StorageWrapper):
-        def write(self, key, parts, *, if_absent=False):
-            meanwhile = (ckptfs.delete(tmp_path / "a") or b"" for _ in range(1))
-            self.inner.write(key, ckptfs.Parts(meanwhile, 0))
-
-    save(tmp_path / "a", 1)
-    with pytest.raises(ckptfs.IncompleteCheckpointError, match="went away"):
-        utils.lock(Late(LocalStorage(tmp_path)) / "a")
-    assert os.listdir(tmp_path) == []
-
-
-@pytest.mark.parametrize("protocol", ["rename", "marker"])
-@pytest.mark.parametrize("victim", [".data", ".index", ".record", "/c/0/0"])
-@pytest.mark.parametrize("kept", [slice(-1), None])
-def test_a_file_that_the_storage_cut_short_is_not_committed(protocol, victim, kept):
-    class Lossy(Serial):
-        def write(self, key, parts, *, if_absent=False):
-            super().write(key, parts, if_absent=if_absent)
-            if key.startswith("run/2") and key.endswith(victim):
-                data = self.objects.pop(key)
-                self.objects.update({key: data[kept]} if kept else {})
-
-    storage = Lossy(protocol)
-    save_step(storage / "run", 1)
-    with pytest.raises(ckptfs.StorageError, match=r"not committed|a cleanup is at work"):
-        save_step(storage / "run", 2, keep_last=1, layout="zarr" if "/" in victim else "ocdbt")
-    assert set(storage.children("run")) == {"1/"}
-
-
-def test_checking_sizes_takes_no_call_for_each_file():
-    counted = CountingStorage(MemoryStorage())
-    ckptfs.save(counted / "a", [np.ones(1)] * 100, layout="zarr")
-    assert counted.calls["size"] < 5
-
-
-@pytest.mark.parametrize("url", ["memory://late/a", "file://{}/a"])
-def test_a_marker_that_lands_late_changes_nothing(url, tmp_path):
-    class Delaying(StorageWrapper):
-        def intercept(self, call, proceed):
-            if (
-                call.method == "write"
-                and call.key.endswith("commit_success.txt")
-                and not on_its_way
-            ):
-                on_its_way.append(proceed)
-                raise ckptfs.TransientError("timed out")
-            return proceed()
-
-    place, on_its_way = ckptfs.locate(url.format(tmp_path)), []
-    save(place, 1, overwrite=True)
-    save(Delaying(place.storage) / place.key, 2, overwrite=True)
-    save(place, 3, overwrite=True)
-    on_its_way[0]()
-    assert stored(place) == 3
-
-
-def test_of_racing_overwrites_one_wins(root):
-    def rival(*_):
-        with contextlib.suppress(IndexError):
-            save(root.storage / root.key, later.pop(), overwrite=True)
-
-    later, can_swap = [3], not isinstance(root.storage, FiveMethods)
-    save(root, 1)
-    before = len(files(root))
-    with pytest.raises(ckptfs.AlreadyExistsError) if can_swap else contextlib.nullcontext():
-        save(root, 5, overwrite=True, progress=rival)
-    assert which_version(ckptfs.load(root)) == (3 if can_swap else 5)
-    assert len(files(root)) == before
-
-
 def test_a_temporary_folder_that_somebody_renamed_stays(tmp_path):
     put(ckptfs.locate(tmp_path / "5.orbax-checkpoint-tmp-rescued/_METADATA"), b"{}")
     with days_later():
@@ -472,26 +288,3 @@ def test_what_the_first_release_abandoned_is_still_removed(tmp_path):
     ckptfs.cleanup(tmp_path)
     assert os.listdir(tmp_path) == ["whole"] and stored(tmp_path / "whole") == 1
     assert debris.keys().isdisjoint(files(ckptfs.locate(tmp_path / "whole")))
-
-
-def test_a_checkpoint_saved_inside_a_step_of_orbax_is_none_of_its_items(tmp_path, steps_to_copy):
-    plant(ckptfs.locate(tmp_path / "1"), steps_to_copy["orbax-ocdbt"])
-    ckptfs.save(tmp_path / "1/eval", version(5))
-    assert which_version(ckptfs.CheckpointManager(tmp_path).load(1)) == 1
-
-
-def test_no_other_tree_stands_in_for_a_lost_state_of_any_name(tmp_path):
-    import orbax.checkpoint as ocp
-
-    with ocp.CheckpointManager(tmp_path) as run:
-        trees = {name: ocp.args.PyTreeSave(version(1)) for name in ("model", "ema")}
-        run.save(1, args=ocp.args.Composite(**trees))
-    shutil.rmtree(tmp_path / "1/model")
-    with pytest.raises(ckptfs.CorruptCheckpointError, match="missing"):
-        ckptfs.CheckpointManager(tmp_path, state_name="model").resume(version(0))
-
-
-def test_an_emptied_file_of_flax_is_no_fresh_run(tmp_path):
-    (tmp_path / "checkpoint_3").touch()
-    with pytest.raises(ckptfs.CorruptCheckpointError):
-        ckptfs.CheckpointManager(tmp_path, step_prefix="checkpoint").resume(version(0))

@@ -4,7 +4,7 @@ import threading
 
 import ckptfs
 from ckptfs import Capabilities, Entry, Parts
-from ckptfs.testing import StorageWrapper
+from ckptfs.testing import FaultyStorage, StorageWrapper
 
 
 class FiveMethods(ckptfs.Storage):
@@ -122,3 +122,12 @@ def files(location):
     """Everything below a location, by relative name."""
     storage, skip = location.storage, len(location.key) + bool(location.key)
     return {e.key[skip:]: bytes(storage.read(e.key)) for e in storage.list_objects(location.key)}
+
+
+def plant(place, contents):
+    for name, data in contents.items():
+        put(place / name, data)
+
+
+def denied(storage, when):
+    return FaultyStorage(storage, lambda _, call: when(call), error=ckptfs.PermissionDeniedError)
