@@ -47,6 +47,10 @@ def test_a_cleanup_takes_no_view_from_a_copy_that_is_arriving():
     assert explore("outsiders", "swap", 961)
 
 
+def test_an_overwrite_removes_one_that_finished_while_it_first_looked():
+    assert explore("overwrites, hasty cleaner", "marker", 11621)
+
+
 def test_a_seed_decides_every_call():
     assert explore("overwrites, faults", "marker", 5) == explore("overwrites, faults", "marker", 5)
 

@@ -71,6 +71,7 @@ class _ByMarker(Attempt):
         super().__init__(folder, found.marker)
         self._fixed_names, self._overwrites = fixed_names, found.evidence.stands
         self._listing, self._obsolete = found.evidence.files, found.obsolete
+        self._replaced = found.evidence.current
         self._is_blind = False
         """Whether the marker was replaced with no swap, and so perhaps a rival's."""
         self._no_rivals: set[str] = set()
@@ -94,8 +95,8 @@ class _ByMarker(Attempt):
         if self._overwrites:
             refuse_locked(self.folder, listing, self._obsolete)  # Writing may have taken hours.
             self._no_rivals = _sealed_without_note(listing) - names.noted_attempts(self._listing)
-            is_new = self._no_rivals - _sealed_without_note(self._listing)
-            if is_new and (current := inspect(self.folder).pointer):
+            # One of them may have been committed since this save read the marker.
+            if self._no_rivals - self._replaced and (current := inspect(self.folder).pointer):
                 self._no_rivals.discard(current.attempt)
 
     def _refuse_company(self, listing: Collection[str], written: Collection[str]) -> None:
