@@ -104,6 +104,21 @@ LOOKALIKES = {
 }
 
 
+@pytest.mark.parametrize(
+    ("writer", "error"),
+    [
+        ("ckptfs-ocdbt", ckptfs.IncompleteCheckpointError),
+        ("orbax-ocdbt", ckptfs.NotACheckpointError),
+    ],
+)
+def test_a_lone_manifest_is_ours_only_if_we_wrote_it(storage, steps_to_copy, writer, error):
+    put(storage / "a/manifest.ocdbt", steps_to_copy[writer]["default/manifest.ocdbt"])
+    with pytest.raises(error):
+        ckptfs.load(storage / "a")
+    with days_later():
+        assert ckptfs.cleanup(storage / "a") == []
+
+
 @pytest.mark.parametrize("kind", LOOKALIKES)
 def test_only_what_parses_is_a_checkpoint(kind):
     storage = Serial("rename")

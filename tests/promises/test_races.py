@@ -51,6 +51,10 @@ def test_an_overwrite_removes_one_that_finished_while_it_first_looked():
     assert explore("overwrites, hasty cleaner", "marker", 11621)
 
 
+def test_a_view_that_lands_after_a_deletion_is_an_unfinished_save():
+    assert explore("everyone", "marker", 16786)
+
+
 def test_a_seed_decides_every_call():
     assert explore("overwrites, faults", "marker", 5) == explore("overwrites, faults", "marker", 5)
 

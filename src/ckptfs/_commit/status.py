@@ -19,6 +19,8 @@ from ckptfs.errors import (
     StorageError,
 )
 
+_MANIFEST_HEAD_BYTES = 64  # Ours begins to name its index within these, and is longer.
+
 
 class State(enum.Enum):
     ABSENT = "absent"
@@ -125,7 +127,11 @@ def _without_marker(folder: Folder, children: Collection[str]) -> State:
         return State.COMMITTED if commits_by_rename(folder.location) else State.UNMARKED
     if any(map(names.is_data, children)):  # The inside of a checkpoint, not the top of one.
         return State.OTHER
-    if any(map(names.attempt_of, children)) or _holds_only_orphaned_data(folder, children):
+    if (
+        any(map(names.attempt_of, children))
+        or _holds_only_orphaned_data(folder, children)
+        or _holds_only_our_manifest(folder, children)
+    ):
         return State.UNFINISHED
     return State.OTHER
 
@@ -148,6 +154,13 @@ def _holds_only_orphaned_data(folder: Folder, children: Collection[str], depth: 
         else names.attempt_of(name) and not names.is_note(name)
         # Files first, since one of them usually decides without a further listing.
         for name in sorted(children, key=lambda name: name.endswith("/"))
+    )
+
+
+def _holds_only_our_manifest(folder: Folder, children: Collection[str]) -> bool:
+    """Recognises the last view of a save that was deleted while it wrote its views."""
+    return set(children) == {names.MANIFEST} and b"d/ckptfs-" in foreign.peek(
+        folder, names.MANIFEST, _MANIFEST_HEAD_BYTES
     )
 
 
