@@ -16,15 +16,20 @@ from tests.hardening.mutation import mutate
 _LIMITS = ["-max_len=8192", "-timeout=20", "-rss_limit_mb=2048"]
 
 
+def import_the_readers():
+    """Only what is imported under atheris guides it, and ckptfs imports much of itself late."""
+    for layer in ("_storage", "_model", "_commit", "_chunks", "_formats", "_reading", "_writing"):
+        package = importlib.import_module(f"ckptfs.{layer}")
+        for module in pkgutil.walk_packages(package.__path__, f"{package.__name__}."):
+            importlib.import_module(module.name)
+
+
 def fuzz_here(name, seconds, folder):
     """Never returns: libFuzzer ends the process."""
     import atheris
 
     with atheris.instrument_imports(include=["ckptfs"]):
-        for layer in ("storage", "commit", "format", "checkpoint"):
-            package = importlib.import_module(f"ckptfs.{layer}")
-            for module in pkgutil.walk_packages(package.__path__, f"{package.__name__}."):
-                importlib.import_module(module.name)
+        import_the_readers()
     from tests.hardening.fuzz_targets import TARGETS
 
     for number, seed in enumerate(TARGETS[name].seeds()):

@@ -30,10 +30,11 @@ from ckptfs._model.tree import leaves
 from ckptfs._runtime.shardings import from_serialized_string
 from ckptfs._storage.keys import is_key
 from ckptfs._storage.url import parse_url
+from ckptfs_backends.memory import MemoryStorage
 from tests.format import foreign
 from tests.format.foreign import BLOSC, BYTES, CRC, GZIP, ZSTD, place, zarr2, zarr3
 from tests.hardening import damage, forging
-from tests.support.backends import Serial, files
+from tests.support.backends import Serial, files, plant
 
 
 class Target(NamedTuple):
@@ -317,6 +318,26 @@ def record_body(data):
     )
 
 
+@functools.cache
+def _our_base():
+    """The files of a checkpoint that has a lineage and digests, and its tree."""
+    storage, tree = MemoryStorage(), {"a": np.arange(6.0), "b": np.arange(3), "c": np.ones(2)}
+    ckptfs.save(storage / "0", tree, base=storage / "nothing")
+    ckptfs.save(storage / "1", tree, base=storage / "0")
+    return files(storage / "1"), tree
+
+
+def record_of_a_base(data):
+    """The header, a NUL and the body. A save must succeed, whatever its base's record says."""
+    header, _, body = data.partition(b"\0")
+    (base, tree), storage = _our_base(), MemoryStorage()
+    plant(storage / "base", forging.resealed(base, header=header, body=body))
+    ckptfs.save(storage / "next", tree, base=storage / "base")
+    with _refusable():
+        loaded = ckptfs.load(storage / "next")
+        return read_everything(files(storage / "base")) and loaded.keys() == tree.keys()
+
+
 def url(data):
     """Only parses: nothing here opens a storage."""
     text = data.decode(errors="surrogateescape")
@@ -365,6 +386,7 @@ TARGETS = {
         (marker, lambda: [_our_step()[forging.MARKER]]),
         (record_header, lambda: _record_seeds(1)),
         (record_body, lambda: _record_seeds(2)),
+        (record_of_a_base, lambda: [b"\0".join(forging.record_parts(_our_base()[0])[1:3])]),
         (url, _url_seeds),
     ]
 }

@@ -1,11 +1,18 @@
 """The fuzzer's targets, driven by seeded mutation."""
 
 import random
+import sys
 
 import pytest
 
+from tests.hardening.fuzz import import_the_readers
 from tests.hardening.fuzz_targets import TARGETS
 from tests.hardening.mutation import mutate
+
+
+def test_the_fuzzer_finds_the_modules_that_it_instruments():
+    import_the_readers()
+    assert "ckptfs._formats.safetensors.source" in sys.modules
 
 
 @pytest.mark.parametrize("name", TARGETS)
