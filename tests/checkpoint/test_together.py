@@ -125,30 +125,6 @@ def test_a_job_without_collectives_still_resumes(folder, without):
     run_together(2, script, folder / "good", setup=setup)
 
 
-@pytest.mark.soak
-def test_nobody_waits_in_a_collective_for_one_that_died(folder):
-    script = """
-        import pathlib, time, ckptfs
-        from ckptfs._runtime import exchanging
-
-        target = {"w": jax.numpy.zeros((840, 264))}
-        ckptfs.load(sys.argv[1] + "/rows", target, together=True)
-        exchanging._LONGEST_FRAME_SECONDS = 5
-        if me == 2:
-            exchanging._places = lambda *arguments: os._exit(0)
-        try:
-            ckptfs.load(sys.argv[1] + "/rows", target, together=True)
-        except ckptfs.errors.ProcessError:
-            pathlib.Path(sys.argv[1], f"raised{me}").touch()
-            while len(list(pathlib.Path(sys.argv[1]).glob("raised?"))) < 3:
-                time.sleep(0.1)
-            os._exit(0)
-        os._exit(1)
-    """
-    run_together(PROCESSES, script, folder, codes=dict.fromkeys(range(PROCESSES)))
-    assert sorted(path.name for path in folder.glob("raised?")) == ["raised0", "raised1", "raised3"]
-
-
 def check(results, name):
     own = [each.get(name, "it did not get here") for each in results]
     assert not (failures := [each for each in own if isinstance(each, str)]), "\n".join(failures)

@@ -241,7 +241,7 @@ def memory_and_compilations_are_bounded(job):
 
     def watched(*arguments):
         threads.add(threading.current_thread())
-        run(*arguments)
+        return run(*arguments)
 
     for name in ("large", "orbax large", "large.safetensors"):
         job.compare(name, name, target, memory_budget=budget)

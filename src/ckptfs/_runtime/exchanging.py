@@ -11,8 +11,8 @@ one dies there, the others give up on the collective after a time.
 """
 
 import collections
+import enum
 import functools
-import operator
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
@@ -24,6 +24,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from ckptfs._chunks.memory import allocate
 from ckptfs._model import dtypes, grid
 from ckptfs._model.dtypes import Array, DType
+from ckptfs._model.grid import Shape
 from ckptfs._runtime.devices import moving_bits
 from ckptfs._runtime.team import Team
 from ckptfs.errors import ProcessError
@@ -46,18 +47,33 @@ class Parcel(NamedTuple):
 
 _Lane: TypeAlias = collections.deque[tuple[int, Parcel]]
 """Parcels with their offsets, in order."""
-_Send: TypeAlias = Callable[[Array, float], Array]
-"""Sends a frame, and waits so many seconds for the one that comes back."""
+_Send: TypeAlias = Callable[[Array], Array]
+"""Sends a frame, and gives the one that comes back."""
+
+
+class _Way(enum.Enum):
+    SUM = enum.auto()
+    """All share one lane, in which each leaves zeros where it sends nothing."""
+    GATHER = enum.auto()
+    """Each sends one lane, and all get process i's as lane i."""
+    ALL_TO_ALL = enum.auto()
+    """Lane i goes to process i, and comes from it."""
+    SHIFT = enum.auto()
+    """Each lane goes a fixed number of processes further."""
 
 
 class _Route(NamedTuple):
     """One compiled collective."""
 
+    way: _Way
     lanes: int
+    """Those that come back."""
     lane_bytes: int
-    shifts: tuple[int, ...] | None = None
-    """How many processes further each lane goes. If None, lane i goes to process i; but a single
-    lane is summed, and so reaches all."""
+    shifts: tuple[int, ...] = ()
+
+    @property
+    def shape_sent(self) -> Shape:
+        return 1 if self.way is _Way.GATHER else self.lanes, self.lane_bytes // _WORD.itemsize
 
 
 class Exchange:
@@ -72,15 +88,13 @@ class Exchange:
         """Why the processes cannot exchange arrays, if they cannot. All get the same answer."""
         if len(self._devices) != self._team.size:
             return "not every process has a device"
-        route = self._route(1, 1)
+        route = self._route(_Way.GATHER, self._team.size, 1)  # Which `gather` uses next.
+        compiled = functools.partial(self._sender, route, _LONGEST_TRIAL_SECONDS)
         # One that cannot even compile would leave the others waiting in the trial.
-        for attempt in (
-            self._sender,
-            lambda route: self._sender(route)(_frame(route), _LONGEST_TRIAL_SECONDS),
-        ):
+        for attempt in (compiled, lambda: compiled()(_frame(route))):
             problem = None
             try:
-                attempt(route)
+                attempt()
             except Exception as error:  # Each backend refuses in its own way.
                 problem = str(error)
             if problem := self._team.decide(lambda all_: next(filter(None, all_), None), problem):
@@ -96,12 +110,19 @@ class Exchange:
 
     def spread(self, parcels: Iterable[tuple[int, Parcel]]) -> None:
         """Sends each parcel from its process to all others. All list them in the same order."""
-        sent, received, length = _Lane(), _Lane(), 0
-        for sender, parcel in parcels:
-            (sent if sender == self._team.index else received).append((length, parcel))
-            length += _room_for(parcel)
-        route = self._route(1, length)
-        self._move(route, length, {0: sent}, {0: received})
+        me, size, listed = self._team.index, self._team.size, list(parcels)
+        loads = collections.Counter[int]()
+        for sender, parcel in listed:
+            loads[sender] += _room_for(parcel)
+        # A sum moves each word twice, but a gather takes as long as the busiest sender needs.
+        is_even = size * max(loads.values(), default=0) <= 2 * loads.total()
+        sent, received, ends = _Lane(), collections.defaultdict[int, _Lane](_Lane), [0] * size
+        for sender, parcel in listed:
+            lane = sender if is_even else 0
+            (sent if sender == me else received[lane]).append((ends[lane], parcel))
+            ends[lane] += _room_for(parcel)
+        way, lanes = (_Way.GATHER, size) if is_even else (_Way.SUM, 1)
+        self._move(self._route(way, lanes, max(ends)), max(ends), {0: sent}, received)
 
     def swap(
         self, sent: Mapping[int, Sequence[Parcel]], received: Mapping[int, Sequence[Parcel]]
@@ -112,47 +133,55 @@ class Exchange:
         offer = longest, sorted((process - me) % size for process in sent)
         length, shifts = self._team.decide(_widest, offer)
         if 0 < len(shifts) <= size // 4:  # Most lanes between all and all would be empty.
-            route = self._route(len(shifts), length)._replace(shifts=tuple(shifts))
+            route = self._route(_Way.SHIFT, len(shifts), length)._replace(shifts=tuple(shifts))
             to = {(me + shift) % size: lane for lane, shift in enumerate(shifts)}
             of = {(me - shift) % size: lane for lane, shift in enumerate(shifts)}
         else:
-            route = self._route(size, length)
+            route = self._route(_Way.ALL_TO_ALL, size, length)
             to = of = {process: process for process in range(size)}
         outgoing = {to[process]: _lane(parcels) for process, parcels in sent.items()}
         incoming = {of[process]: _lane(parcels) for process, parcels in received.items()}
         self._move(route, length, outgoing, incoming)
 
     def _move(
-        self, route: _Route, length: int, outgoing: dict[int, _Lane], incoming: dict[int, _Lane]
+        self,
+        route: _Route,
+        length: int,
+        outgoing: Mapping[int, _Lane],
+        incoming: Mapping[int, _Lane],
     ) -> None:
-        send, frame = self._sender(route), _frame(route)
+        send, frame = self._sender(route, _LONGEST_FRAME_SECONDS), _frame(route)
+
+        def send_or_disband(frame: Array) -> Array:
+            try:
+                return send(frame)
+            except ProcessError:
+                self._team.disband()
+                raise
+
         self._team.confirm()
-        try:
-            sums = _run(send, frame, length, outgoing, incoming)
-        except ProcessError:
-            self._team.disband()
-            raise
+        sums = _run(send_or_disband, route, frame, length, outgoing, incoming)
         if not self._team.decide(functools.partial(_has_all_arrived, route), sums):
             raise ProcessError(
                 "the processes received other bytes than were sent. While they read together, no "
                 "other thread may run collectives; together=False reads without any"
             )
 
-    def _route(self, lanes: int, length: int) -> _Route:
+    def _route(self, way: _Way, lanes: int, length: int) -> _Route:
         """There are two widths: a narrow one keeps a few bytes from costing a whole frame."""
         widest = max(self._frame_bytes // lanes, _LEAST_LANE_BYTES)
         wide = 1 << (widest.bit_length() - 1)
         narrow = max(wide // 32, _LEAST_LANE_BYTES)
-        return _Route(lanes, narrow if length <= 8 * narrow else wide)
+        return _Route(way, lanes, narrow if length <= 8 * narrow else wide)
 
-    def _sender(self, route: _Route) -> _Send:
+    def _sender(self, route: _Route, seconds: float) -> _Send:
         with moving_bits():
-            return _compile(self._devices, self._team.index, route)
+            return functools.partial(_compile(self._devices, self._team.index, route), seconds)
 
 
 def _widest(offers: list[tuple[int, list[int]]]) -> tuple[int, list[int]]:
     shifts = {shift for _, own in offers for shift in own}
-    return max(map(operator.itemgetter(0), offers)), sorted(shifts)
+    return max(length for length, _ in offers), sorted(shifts)
 
 
 def _room_for(parcel: Parcel) -> int:
@@ -168,14 +197,14 @@ def _lane(parcels: Iterable[Parcel]) -> _Lane:
 
 
 def _frame(route: _Route) -> Array:
-    shape = route.lanes, route.lane_bytes // _WORD.itemsize
-    (frame,) = allocate([(shape, _WORD)], "reading together")
+    (frame,) = allocate([(route.shape_sent, _WORD)], "reading together")
     frame.fill(0)
     return frame
 
 
 def _run(
     send: _Send,
+    route: _Route,
     frame: Array,
     length: int,
     outgoing: Mapping[int, _Lane],
@@ -184,24 +213,26 @@ def _run(
     """Sends the frames that lanes of `length` bytes take. Sums the words that went and came."""
     went = came = 0
     failure: BaseException | None = None
-    for start in range(0, length, frame[0].nbytes):
+    for start in range(0, length, route.lane_bytes):
         try:
-            if start and len(frame) == 1:
-                frame.fill(0)  # A sum leaves each word as it is if the others add zeros.
+            if start and route.way is _Way.SUM:
+                frame.fill(0)
             for number, lane in outgoing.items():
                 for values, room in _places(lane, frame[number], start):
                     dtypes.assign(room, values)
         except BaseException as error:
             failure, outgoing, incoming = error, {}, {}
         try:
-            arrived = send(frame, _LONGEST_FRAME_SECONDS)
+            arrived = send(frame)
             went, came = went + int(frame.sum(dtype=_WORD)), came + int(arrived.sum(dtype=_WORD))
             for number, lane in incoming.items():
                 for values, room in _places(lane, arrived[number], start):
                     dtypes.assign(values, room)
             del arrived
         except ProcessError:
-            raise
+            if not failure:
+                raise
+            break
         except BaseException as error:
             failure, outgoing, incoming = error, {}, {}
     if failure:
@@ -212,7 +243,7 @@ def _run(
 def _has_all_arrived(route: _Route, sums: list[tuple[int, int]]) -> bool:
     """A collective that was paired with someone else's may deliver anything, and raise nothing."""
     went, came = zip(*sums, strict=True)
-    totals = came if route.lanes == 1 and not route.shifts else [sum(came)]
+    totals = came if route.way in (_Way.SUM, _Way.GATHER) else [sum(came)]
     return all((total - sum(went)) % 2**32 == 0 for total in totals)
 
 
@@ -235,30 +266,43 @@ def _places(lane: _Lane, words: Array, start: int) -> Iterator[tuple[Array, Arra
         lane.popleft()
 
 
+def _moved(route: _Route, size: int, frame: jax.Array) -> Any:
+    match route.way:
+        case _Way.SUM:
+            return jax.lax.psum(frame, _AXIS)
+        case _Way.GATHER:
+            return jax.lax.all_gather(frame, _AXIS, tiled=True)
+        case _Way.ALL_TO_ALL:
+            return jax.lax.all_to_all(frame, _AXIS, 0, 0, tiled=True)
+        case _Way.SHIFT:
+            rings = ([(p, (p + shift) % size) for p in range(size)] for shift in route.shifts)
+            lanes = [jax.lax.ppermute(frame[n], _AXIS, ring) for n, ring in enumerate(rings)]
+            return jax.numpy.stack(lanes)
+
+
 @functools.lru_cache(maxsize=64)
-def _compile(devices: tuple[Any, ...], me: int, route: _Route) -> _Send:
+def _compile(devices: tuple[Any, ...], me: int, route: _Route) -> Callable[[float, Array], Array]:
+    """What it returns takes a time limit and a frame."""
     size, spec = len(devices), PartitionSpec(_AXIS)
 
     def collective(frame: jax.Array) -> Any:
-        if route.shifts:
-            rings = ([(p, (p + shift) % size) for p in range(size)] for shift in route.shifts)
-            moved = [jax.lax.ppermute(frame[n], _AXIS, ring) for n, ring in enumerate(rings)]
-            return jax.numpy.stack(moved)
-        if route.lanes == 1:
-            return jax.lax.psum(frame, _AXIS)
-        return jax.lax.all_to_all(frame, _AXIS, 0, 0, tiled=True)
+        # On the CPU, JAX runs a program of under 1,000 arithmetic operations inside the call that
+        # starts it, where neither a time limit nor Ctrl-C can end it.
+        ballast = jax.numpy.arange(2048, dtype=_WORD) + frame[0, 0]
+        return _moved(route, size, frame), ballast
 
     mesh = Mesh(np.array(devices), (_AXIS,))
     sharding = NamedSharding(mesh, spec)
-    shape = size * route.lanes, route.lane_bytes // _WORD.itemsize
+    lanes, words = route.shape_sent
+    shape = size * lanes, words
     mapped = jax.shard_map(collective, mesh=mesh, in_specs=spec, out_specs=spec, check_vma=False)
     program = jax.jit(mapped).lower(jax.ShapeDtypeStruct(shape, _WORD, sharding=sharding)).compile()
 
-    def send(frame: Array, seconds: float) -> Array:
+    def send(seconds: float, frame: Array) -> Array:
         try:
             with moving_bits():
                 own = [jax.device_put(frame, devices[me])]
-                arrived = program(jax.make_array_from_single_device_arrays(shape, sharding, own))
+                arrived, _ = program(jax.make_array_from_single_device_arrays(shape, sharding, own))
                 return np.asarray(_when_ready(arrived.addressable_data(0), seconds))
         except (RuntimeError, ValueError, TimeoutError) as error:
             raise ProcessError(f"a collective failed, so a process may be dead: {error}") from error
