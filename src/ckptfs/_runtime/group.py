@@ -19,7 +19,7 @@ import zlib
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from ckptfs import errors
+from ckptfs._runtime.failures import Failure
 from ckptfs._runtime.heartbeat import Heartbeats
 from ckptfs._runtime.meeting import Guest, Host, Meeting, Operation
 from ckptfs._runtime.service import Keys, is_distributed, process_count, process_index
@@ -179,9 +179,8 @@ class _Processes(Group):
             self._send(_FAILURE, report)
 
     def _report(self, error: BaseException) -> bytes:
-        kind = type(error).__name__
-        blame = f"process {self._members[self.index]} failed: {kind}: "
-        return json.dumps([kind, f"{'' if error is self._heard_of else blame}{error}"]).encode()
+        culprit = None if error is self._heard_of else self._members[self.index]
+        return json.dumps(Failure.of(error, culprit)).encode()
 
     def _send(self, kind: bytes, content: bytes) -> None:
         self._feed(self.index).append(kind + content)
@@ -201,8 +200,7 @@ class _Processes(Group):
             while entry == NUDGE:
                 entry = feed.wait(watch)
         if entry.startswith(_FAILURE):
-            kind, text = json.loads(entry[1:])
-            self._heard_of = getattr(errors, kind, ProcessError)(text)
+            self._heard_of = Failure(*json.loads(entry[1:])).error()
             raise self._heard_of
         feed.advance()
         return entry[1:]

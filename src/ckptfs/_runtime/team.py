@@ -14,7 +14,7 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from ckptfs import errors
+from ckptfs._runtime.failures import Failure
 from ckptfs._runtime.group import Group, join_group
 from ckptfs._runtime.meeting import Operation
 from ckptfs.errors import InvalidArgumentError, ProcessError
@@ -57,7 +57,7 @@ class Team:
             while self._goes_on:
                 self._exchange({}, lambda offers: None)
         elif self._goes_on and isinstance(error, Exception):
-            self._exchange({"failure": [type(error).__name__, str(error)]}, lambda offers: None)
+            self._exchange({"failure": Failure.of(error, self.index)}, lambda offers: None)
 
     def reserve_collectives(self) -> bool:
         """Unless asked to, a worker thread runs none: the main one may be running the user's."""
@@ -80,9 +80,8 @@ class Team:
 
     def _exchange(self, message: dict[str, Any], action: Callable[[list[Any]], Any]) -> Any:
         def answer(messages: list[dict[str, Any]]) -> dict[str, Any]:
-            for process, each in enumerate(messages):
-                if "failure" in each:
-                    return {"failure": [process, *each["failure"]]}
+            if failed := [each for each in messages if "failure" in each]:
+                return failed[0]
             if not any(messages):
                 return {}
             return {
@@ -93,6 +92,5 @@ class Team:
         reply = self._group.decide(answer, message)
         self._goes_on = "result" in reply
         if "failure" in reply and "failure" not in message:
-            process, kind, text = reply["failure"]
-            raise getattr(errors, kind, ProcessError)(f"process {process} failed: {kind}: {text}")
+            raise Failure(*reply["failure"]).error()
         return reply.get("result")
