@@ -199,17 +199,18 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--processes", type=int, default=100)
     parser.add_argument("--seconds", type=float, default=6, help="to measure of each wait")
+    parser.add_argument("--busy-seconds", type=float, default=6, help="the same, if all are busy")
     parser.add_argument("--runs", type=int, default=3, help="the runs behind each median delay")
     options = parser.parse_args()
     size, seconds = options.processes, options.seconds
     logging.getLogger("ckptfs").setLevel(logging.ERROR)
-    # Inside an operation each process makes a call after 5 s, so the shorter the wait that is
-    # measured, the worse its ratio. The other waits cost the same all the time.
+    # Inside an operation, a process that waits makes one call after 5 s, and one that is busy makes
+    # one after 30 s. A wait just past either has the worst ratio. The others cost the same always.
     waits = {
         "a late leader": (late, 1, polling_guest),
         "a busy leader": (led, seconds, polled),
         "one busy follower": (straggling, seconds, polled),
-        "all followers, busy": (all_busy, seconds, polling_leader),
+        "all followers, busy": (all_busy, options.busy_seconds, polling_leader),
         "SIGTERM": (manager, 2, polling_manager(size)),
     }
     with coordination_service() as (client, pid):

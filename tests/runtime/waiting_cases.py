@@ -1,16 +1,20 @@
 """The cases of test_waiting.py, which one process runs in turn, each on a simulated job."""
 
+import functools
 import json
 import signal
+import tempfile
 import threading
 import time
 import traceback
+from types import SimpleNamespace
 from unittest import mock
 
 import pytest
 
+import ckptfs
 from ckptfs._manager.roll_call import RollCall
-from ckptfs._runtime import waiting
+from ckptfs._runtime import heartbeat, waiting
 from ckptfs._runtime.group import join_group
 from ckptfs._runtime.meeting import Operation
 from ckptfs._runtime.service import Keys
@@ -90,29 +94,67 @@ def waiting_for_a_busy_follower(job):
 
 
 @case
-def only_the_follower_that_is_waited_for_beats_and_its_death_is_noticed(job):
-    done = threading.Event()
+@mock.patch.object(heartbeat, "_BEATS_IN_A_SILENCE", 600)
+def busy_followers_make_no_call_while_their_first_beat_lasts(job):
+    working, done = threading.Barrier(SIZE), threading.Event()
 
     def program(me):
-        group = join_group(Operation("save"), timeout=3)
+        group = join_group(Operation("save"))
+        with group.taking_part():
+            if me:
+                calls = job.calls[me]
+                working.wait(), done.wait()
+                assert job.calls[me] == calls
+            group.decide(len)
+
+    futures = job.start(program)
+    working.wait(60)
+    time.sleep(0.3)  # Three beats of the leader's.
+    done.set()
+    results(futures)
+
+
+@case
+def only_the_follower_that_is_waited_for_beats_and_its_death_is_noticed(job):
+    """The clock moves only when all who should have beaten, so no slow machine seems dead."""
+    done, clock = threading.Event(), SimpleNamespace(now=0.0, monotonic=lambda: clock.now)
+
+    def program(me):
+        group = join_group(Operation("save"))
         with group.taking_part():
             if me in (2, 3):
                 done.wait()
             group.decide(len)
 
-    def beats(me):
-        return [job.client.key_value_try_get(k) for k in job.stored_keys() if f"alive/{me}" in k]
+    def stored(ending):
+        found = job.client.key_value_dir_get_bytes("ckptfs/")
+        return [value for key, value in found if key.endswith(ending)]
 
-    futures = job.start(program)
-    try:
-        until(lambda: all(map(beats, range(SIZE))))
-        before = list(map(beats, range(SIZE)))
-        time.sleep(3.5)
-        assert [me for me in range(SIZE) if beats(me) != before[me]] == [0, 2]
-        assert not any(future.done() for future in futures)
-        job.dead.add(2)
-    finally:
-        done.set()
+    def has_beaten(me):
+        return stored(f"alive/{me}") == [repr(clock.now).encode()]
+
+    def is_leader_at(follower):
+        return any(c._keys.prefix.endswith(f"/0/{follower}/") for c in set(calls.open))
+
+    calls = waiting._calls.get()
+    with mock.patch.multiple(
+        heartbeat, time=clock, _LONGEST_SILENCE=0.6, _LEAST_SECONDS_TO_ANSWER=0.3
+    ):
+        futures = job.start(program)
+        try:
+            until(lambda: all(map(has_beaten, range(SIZE))) and is_leader_at(2))
+            for _ in range(8):
+                clock.now += 0.125
+                until(lambda: has_beaten(0) and has_beaten(2))
+            assert [me for me in range(SIZE) if stored(f"alive/{me}") != [b"0.0"]] == [0, 2]
+            assert not any(future.done() for future in futures)
+            job.dead.add(2)
+        finally:
+            done.set()
+        until(lambda: all(stored(f"/0/{me}/0") for me in range(3, SIZE)))
+        while not futures[0].done():
+            clock.now += 0.125
+            until(lambda: has_beaten(0) or futures[0].done())
     texts = failures(futures)
     assert all("process 2 has been silent" in texts[me] for me in range(SIZE) if me != 2)
     job.client.key_value_delete("ckptfs")  # The dead never leave.
@@ -136,10 +178,44 @@ def a_failure_follows_the_messages_before_it(job):
 
 
 @case
+def a_backends_own_error_is_of_one_kind_on_all(job):
+    class UndecryptableError(StorageError, ckptfs.CorruptCheckpointError):
+        pass
+
+    class NotFoundError(Exception):
+        """Another library's."""
+
+    def program(kind, me):
+        group = join_group(Operation("save"))
+        with group.taking_part():
+            if me == 3:
+                raise kind
+            group.decide(len)
+
+    for own, others in [
+        (UndecryptableError, ckptfs.CorruptCheckpointError),
+        (NotFoundError, ProcessError),
+    ]:
+        kinds = [type(each.exception(60)) for each in job.start(functools.partial(program, own))]
+        assert kinds == [own if me == 3 else others for me in range(SIZE)]
+
+
+@case
+def a_save_costs_each_process_as_much_in_a_larger_job(job):
+    """Every case is also checked for keys and threads that it leaves behind."""
+    for size in (SIZE, 4 * SIZE):
+        job.size = size
+        job.calls.clear()
+        with tempfile.TemporaryDirectory() as folder:
+            results(job.start(lambda me: [ckptfs.save(f"{folder}/{n}", [1]) for n in range(3)]))
+        assert job.calls.total() < 3 * size * 25  # A slow machine adds a few to the usual 17.
+
+
+@case
 def an_absent_follower_leaves_no_keys(job):
     def program(me):
         if me == 0:
-            until(lambda: sum(key.endswith("/request") for key in job.stored_keys()) == SIZE - 2)
+            until(lambda: len(waiting._calls.get().open) == SIZE - 2)
         decide(me, timeout=60 if me else 0.3)
 
     assert all("process 5 did not join" in text for text in failures(job.start(program, range(5))))
@@ -154,6 +230,7 @@ def an_absent_leader_tidies_up_when_it_comes(job):
 
 
 @case
+@mock.patch("ckptfs._runtime.meeting._GRACE_SECONDS", 60)
 def a_follower_that_is_ahead_is_caught_up_with(job):
     ahead = job.start(lambda me: decide(me, 99), [1])
     texts = failures(job.start(lambda me: decide(me, 1), [0]))

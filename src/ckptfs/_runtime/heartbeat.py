@@ -2,7 +2,8 @@
 
 A beat is the time on the sender's clock, written to its key. The leader beats throughout an
 operation. A follower beats once to say that it has begun, and goes on only if it is asked, since
-the leader waits for one follower at a time and would read no other beats.
+the leader waits for one follower at a time and would read no other beats. Listening for that is a
+call too, so a follower puts it off for as long as its first beat safely lasts.
 
 Followers are many, so each reads the leader's beat once to relate the two clocks, and after that
 only when the last beat that it knows of is about to be too old. A beat may be a whole interval old
@@ -22,6 +23,7 @@ from ckptfs.errors import ProcessError
 
 _LONGEST_SILENCE = 60.0  # Below the 100 s after which JAX itself ends every process.
 _BEATS_IN_A_SILENCE = 12
+_LEAST_SECONDS_TO_ANSWER = 30.0  # What is left of a silence when a follower starts to listen.
 _MOST_DRIFT = 1.001  # Of one machine's clock against another's.
 
 
@@ -33,6 +35,7 @@ class Heartbeats:
         silence = min(timeout, _LONGEST_SILENCE)
         self._interval = silence / _BEATS_IN_A_SILENCE
         self._limit = silence - self._interval
+        self._deaf_seconds = max(silence - _LEAST_SECONDS_TO_ANSWER, self._interval)
         self._first_wait = math.inf
         self._is_waiting = False
         self._last_beat: dict[int, tuple[float, float]] = {}
@@ -44,7 +47,7 @@ class Heartbeats:
         stop, is_listening = threading.Event(), threading.Event()
 
         def run() -> None:
-            stop.wait(self._interval)
+            stop.wait(self._deaf_seconds if me else self._interval)
             # Nobody asks after a follower that is itself waiting.
             while me and self._is_waiting and not stop.is_set():
                 stop.wait(self._interval)
