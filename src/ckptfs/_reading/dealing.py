@@ -14,6 +14,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from ckptfs._model import grid
+from ckptfs._model.batching import batches
 from ckptfs._model.grid import Region, Shape
 from ckptfs._model.zarr_metadata import ArrayMetadata
 
@@ -103,21 +104,11 @@ def deal(demands: Mapping[int, Demand], most_bytes: int) -> Iterator[Batch]:
             boxes = demands[array].boxes(position, most_bytes)
             own = hand.setdefault(reader, [])
             own += (Portion(array, position, *box, audience) for box in boxes)
+
+    def bytes_of(portion: Portion) -> int:
+        return math.prod(portion.size) * demands[portion.array].metadata.itemsize
+
     for (is_uniform, _), hand in hands.items():
-        turns = (_in_turns(portions, demands, most_bytes) for portions in hand.values())
+        turns = (batches(portions, bytes_of, most_bytes) for portions in hand.values())
         for turn in itertools.zip_longest(*turns):
             yield Batch({p: own for p, own in zip(hand, turn, strict=True) if own}, is_uniform)
-
-
-def _in_turns(
-    portions: list[Portion], demands: Mapping[int, Demand], most_bytes: int
-) -> Iterator[list[Portion]]:
-    turn, room = list[Portion](), most_bytes
-    for portion in portions:
-        nbytes = math.prod(portion.size) * demands[portion.array].metadata.itemsize
-        if nbytes > room:
-            yield turn
-            turn, room = [], most_bytes
-        turn.append(portion)
-        room -= nbytes
-    yield turn

@@ -7,6 +7,7 @@ from ckptfs._chunks.decoding import Destination
 from ckptfs._chunks.jobs import Job, plan_jobs
 from ckptfs._chunks.reader import ChunkReader
 from ckptfs._formats.base import Source
+from ckptfs._model.batching import batches
 from ckptfs._model.dtypes import Array
 from ckptfs._model.tree import ArrayLeaf
 from ckptfs._reading.blocks import Block, ChunkId
@@ -38,14 +39,8 @@ class Fetcher:
             ranked = ((ranks.setdefault(leaf, len(ranks)), *at) for leaf, at in task.chunks)
             return min(ranked, default=())
 
-        rounds, room = list[list[Task]](), -1
-        for task in sorted(tasks, key=first_chunk):
-            if task.block.scratch_bytes > room:
-                rounds.append([])
-                room = most_bytes
-            rounds[-1].append(task)
-            room -= task.block.scratch_bytes
-        return rounds
+        ordered = sorted(tasks, key=first_chunk)
+        return list(batches(ordered, lambda task: task.block.scratch_bytes, most_bytes))
 
     def coming(self, chunks: Collection[ChunkId]) -> Iterable[ChunkId]:
         """All the chunks that a fetch of these will read."""

@@ -18,7 +18,6 @@ from ckptfs._model import grid, tree
 from ckptfs._model.grid import Region, Shape
 from ckptfs._model.tree import ArrayLeaf, describe
 from ckptfs._model.zarr_metadata import ArrayMetadata
-from ckptfs._reading.fetching import Fetcher
 from ckptfs._reading.orders import Order, Terms, is_staged
 from ckptfs._reading.ref import StoredRef
 from ckptfs._runtime.team import DifferentCheckpointsError, Team
@@ -78,7 +77,7 @@ def agree(team: Team, orders: list[Order], budget: int) -> Terms | None:
         raise UnsupportedError(
             f"together=True needs collectives between the processes, and JAX has none: {obstacle}"
         )
-    fetcher: Fetcher = SharedFetcher(team, exchange, wish.stored)
+    fetcher = SharedFetcher(team, exchange, wish.stored)
     return Terms(wish.orders, fetcher, budget, staged, functools.partial(_most_bytes, devices))
 
 
