@@ -87,13 +87,16 @@ def main() -> None:
     parser.add_argument("--runs", type=int, default=3, help="the loads behind each median")
     parser.add_argument("--folder", help="where to save; by default a temporary folder")
     options = parser.parse_args()
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        port = listener.getsockname()[1]
     context = multiprocessing.get_context("spawn")
     with (
+        socket.socket() as reservation,
         tempfile.TemporaryDirectory(dir=options.folder) as folder,
         concurrent.futures.ProcessPoolExecutor(options.processes, context) as pool,
     ):
+        # Bound and not listening: process 0 can have the port, but no connection gets it by chance.
+        reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        reservation.bind(("127.0.0.1", 0))
+        port = reservation.getsockname()[1]
         job = functools.partial(play, options, os.path.abspath(folder), port)
         results = list(pool.map(job, range(options.processes)))
     print(f"\n{options.mib} MiB saved by rows, {options.processes} processes, no compression\n")

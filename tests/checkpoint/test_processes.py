@@ -153,7 +153,7 @@ def test_one_process_goes_wrong(places):
 
 @pytest.mark.parametrize(("count", "which"), [(4, 0), (2, 1)], ids=["local", "gcs"])
 @pytest.mark.long
-def test_one_process_is_killed_mid_save(places, count, which):
+def test_one_process_is_killed_mid_save(places, tmp_path, count, which):
     script = """
         import signal
         root = roots[0]
@@ -169,10 +169,14 @@ def test_one_process_is_killed_mid_save(places, count, which):
         where, tree = Fatal(root.storage) / root.key, {"w": spread(VALUES + 1, "x")}
         result = outcome(lambda: ckptfs.save(where, tree, overwrite=True, timeout=5))
         print(json.dumps(["save", result]))
-        time.sleep(3 * (me == 0))  # It runs the service that the others are still asking.
+        (roots[1] / str(me)).write_bytes(b"")
+        # Process 0 runs the service that the others are still asking.
+        others = [roots[1] / str(process) for process in range(2, jax.process_count())]
+        while me == 0 and not all(other.exists() for other in others):
+            time.sleep(0.1)
         os._exit(0)
     """
-    reports = together(count, script, places[which], codes={1: -signal.SIGKILL})
+    reports = together(count, script, places[which], tmp_path / "done", codes={1: -signal.SIGKILL})
     for report in reports[:1] + reports[2:]:
         assert report["save"].startswith("ProcessError: process 1 has been silent")
     np.testing.assert_array_equal(ckptfs.load(places[which], as_numpy=True)["w"], VALUES)
