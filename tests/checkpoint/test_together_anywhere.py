@@ -86,6 +86,7 @@ from ckptfs._runtime import exchanging
 from tests.checkpoint.together_cases import Job, W, assert_alike, layouts
 
 job = Job(sys.argv[1])
+signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores it.
 
 def load(layout):
     return ckptfs.load(job.root / "rows", {"w": layouts()[layout]}, together=True)

@@ -380,6 +380,7 @@ def the_others_look_for_sigterm_when_the_first_has_left(job):
 
 
 if __name__ == "__main__":
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores it.
     with coordination_service() as (client, _):
         for name, function in CASES.items():
             try:
