@@ -90,7 +90,7 @@ def test_metrics_set_by_an_evaluator_count_for_the_trainer(root):
 def test_each_follower_holds_its_step_by_a_lease_of_its_own(root):
     trainer = CheckpointManager(root, keep_last=1)
     saved(trainer, 1)
-    first, second = (CheckpointManager(root).follow(timeout=0) for _ in range(2))
+    first, second = (CheckpointManager(root).follow(timeout=0, lease=3600) for _ in range(2))
     assert next(first) == next(second) == 1
     saved(trainer, 2)
     assert next(first) == 2
@@ -98,7 +98,7 @@ def test_each_follower_holds_its_step_by_a_lease_of_its_own(root):
     with pytest.raises(ckptfs.LockedError, match="follows"):
         trainer.delete(1)
     assert trainer.steps() == [1, 2, 3] and list(second) == [2, 3]
-    with frozen_at(time.time() + 120):  # The first has died, for all that anyone can tell.
+    with frozen_at(time.time() + 7200):  # The first has died, for all that anyone can tell.
         saved(trainer, 4)
     assert trainer.steps() == [4] and list(first) == [4]
     assert {name.partition("/")[0] for name in files(root)} == {"4"}
@@ -108,8 +108,9 @@ def test_follow_waits_for_steps_and_may_delete_the_one_in_hand():
     storage = FiveMethods()
     trainer, evaluator, seen = CheckpointManager(storage), CheckpointManager(storage), []
     saved(trainer, 0)
-    threading.Timer(0.1, saved, [trainer, 1]).start()
+    (saving := threading.Timer(0.1, saved, [trainer, 1])).start()
     for step in evaluator.follow(timeout=120, after=0):
+        saving.join()
         seen.append(which_version(evaluator.load(step)))
         evaluator.delete(step)
         break

@@ -7,7 +7,7 @@ import pytest
 
 import ckptfs
 from ckptfs.testing import CountingStorage
-from tests.manager.test_mirror import plain, spoil
+from tests.manager.mirrors import plain, spoil
 
 FROZEN = np.arange(1 << 18)
 

@@ -16,7 +16,7 @@ from ckptfs._runtime import service
 from ckptfs._storage.retry import wait_until
 from ckptfs.testing import CountingStorage
 from tests.manager.job_of_many import Position, state_of
-from tests.manager.test_mirror import Bucket, SlowLink, plain
+from tests.manager.mirrors import Bucket, SlowLink, plain
 from tests.support.processes import run_together
 
 FROZEN = {str(n): np.arange(1 << 17) + n for n in range(6)}
@@ -29,7 +29,7 @@ def tree(step):
 def save(run, step, value=None):
     me = jax.process_index()
     items = {"data": Position([me, step]), "own": ckptfs.PerProcess(np.full(2, me))}
-    run.save(step, tree(step if value is None else value), items=items)
+    run.save(step, tree(step if value is None else value), items=items, metrics={"loss": step})
 
 
 def abandon_a_copy(root):
@@ -75,7 +75,7 @@ def job(directory):
         run.rewind(2)
         save(run, 4, value=14)
         run.wait()
-        time.sleep(0.3)
+        assert me != 1 or bucket.has_refused.wait(100)
         bucket.is_away = False
         assert wait_until(lambda: run.steps() == plain(there).steps() == [0, 2, 4], 100)
         assert wait_until(lambda: all(t.name != "ckptfs" for t in threading.enumerate()), 100)
@@ -85,10 +85,11 @@ def job(directory):
     abandon_a_copy(root)
     shutil.rmtree(root / "fast") if me == 0 else None
     sync_global_devices("lost")
-    run = plain(root / "fast", **options)
+    run = plain(root / "fast", keep_best=ckptfs.Best("loss", mode="max"), **options)
     start, state = run.resume(tree(-1), items={"data": (data := Position())})
     assert (start, float(state["w"].addressable_shards[0].data[0])) == (5, 14)
     assert data.value == [me, 4] and run.load(4, item="own").tolist() == [me, me]
+    assert run.best_step() == 4 and list(run.follow(0)) == [0, 2, 4]
     save(run, 6)  # And the program ends without a close.
 
 
@@ -102,10 +103,11 @@ def test_processes_share_the_copying(tmp_path):
 def uneven(directory):
     root = ckptfs.locate(directory)
     for slow in (0, 1):
-        link = SlowLink(root.storage, 0.6 * (jax.process_index() == slow))
+        seconds = 1.5 * (jax.process_index() == slow)
+        link = SlowLink(root.storage, lambda share, seconds=seconds: time.sleep(seconds * share))
         mirror = ckptfs.Mirror(link / root.key / f"mirror{slow}")
         sync_global_devices("ready")
-        with plain(root / f"fast{slow}", mirror=mirror, timeout=3) as run:
+        with plain(root / f"fast{slow}", mirror=mirror, timeout=10) as run:
             run.save(1, {"a": np.ones(3 << 17), "b": np.ones(3 << 17)})
         assert plain(root / f"mirror{slow}").steps() == [1]
 

@@ -19,6 +19,7 @@ from ckptfs._commit import names
 from ckptfs._manager.run import Listing, Run
 from ckptfs._manager.tenure import Tenure
 from ckptfs._model.documents import JsonValue, expect, parsing, to_json
+from ckptfs._storage.folder import Folder
 from ckptfs._storage.forks import ProcessLocal
 
 _FOLDER = ".ckptfs-unmirrored"
@@ -45,6 +46,13 @@ class Amendment(NamedTuple):
         if self.change is Change.REWIND:
             return step > self.step
         return step == self.step and self.change is Change.DELETE
+
+
+def notes_in(folder: Folder, listing: Listing) -> list[Amendment]:
+    """Oldest first. The listing is that of the folder's run."""
+    found = folder.children() if f"{folder.name}/" in listing.children else set()
+    matches = filter(None, map(_NAME.fullmatch, sorted(found)))
+    return [Amendment(m[0], int(m[1]) / 1e6, Change(m[2]), int(m[3])) for m in matches]
 
 
 class Amendments:
@@ -75,10 +83,7 @@ class Amendments:
             self.remove([amendment])
 
     def pending(self, listing: Listing) -> list[Amendment]:
-        """Oldest first."""
-        found = self._folder.children() if f"{_FOLDER}/" in listing.children else set()
-        matches = filter(None, map(_NAME.fullmatch, sorted(found)))
-        return [Amendment(m[0], int(m[1]) / 1e6, Change(m[2]), int(m[3])) for m in matches]
+        return notes_in(self._folder, listing)
 
     def at_rest(self) -> contextlib.AbstractContextManager[object]:
         """During the block, this manager is not halfway through a change."""

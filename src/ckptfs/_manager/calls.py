@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import inspect
 import operator
+import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -47,6 +49,14 @@ class Calls:
             operation = Operation(verb if step else "", step, str(self.root))
             with join_group(operation, alone=self.alone, timeout=self.timeout).preparing():
                 raise
+
+
+def warn(message: str) -> None:
+    """Points at the user's call, however deep the search that has something to say."""
+    frame, level = inspect.currentframe(), 1
+    while frame and frame.f_globals.get("__name__", "").startswith("ckptfs."):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, stacklevel=level)
 
 
 def check_count(name: str, value: object) -> None:

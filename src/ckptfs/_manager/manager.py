@@ -4,45 +4,37 @@ from __future__ import annotations
 
 import datetime
 import time
-import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
 from ckptfs._chunks.reader import DEFAULT_MEMORY_BUDGET
 from ckptfs._commit.steps import StandardNameFormat
-from ckptfs._formats.base import Kind, Selection
 from ckptfs._formats.detect import find
-from ckptfs._manager.amendments import Change
 from ckptfs._manager.calls import Calls, check_count, step_number
-from ckptfs._manager.following import Follower
-from ckptfs._manager.items import (
-    check_resumable,
-    plain_metrics,
-    read_state,
-)
+from ckptfs._manager.following import Followers
+from ckptfs._manager.items import plain_metrics
+from ckptfs._manager.loader import Loader
+from ckptfs._manager.mirroring.mirrored_tiers import MirroredTiers
 from ckptfs._manager.mirroring.settings import Mirror
-from ckptfs._manager.mirroring.tiers import MirroredTiers
-from ckptfs._manager.resuming import LatestStep, confirm_one_run, earlier_work
+from ckptfs._manager.resuming import confirm_one_run
 from ckptfs._manager.retention import Best, Retention, StepInfo
 from ckptfs._manager.run import Run
 from ckptfs._manager.saver import Habits, Request, Saver
 from ckptfs._manager.saving import Keeper
 from ckptfs._manager.schedule import Schedule
-from ckptfs._manager.tiers import Search, Tiers
+from ckptfs._manager.tiers import Tiers
 from ckptfs._model.arguments import check_choice, check_function, to_seconds
 from ckptfs._model.tree import PyTree
 from ckptfs._progress import Progress
-from ckptfs._reading.load import LoadOptions, load_selection
 from ckptfs._runtime.group import DEFAULT_TIMEOUT
-from ckptfs._runtime.team import Team
 from ckptfs._storage import events
 from ckptfs._storage.folder import Folder
 from ckptfs._storage.location import Location, Where, locate, release
 from ckptfs._writing.increment import FULL_EVERY, Increment
 from ckptfs._writing.items import check_item_name
 from ckptfs._writing.plan import check_options
-from ckptfs.errors import InvalidArgumentError, NotFoundError
+from ckptfs.errors import InvalidArgumentError
 
 
 class CheckpointManager:
@@ -116,7 +108,7 @@ class CheckpointManager:
         )
         name_format = StandardNameFormat(step_prefix, step_digits)
         self._run = run = Run(Folder(self.root), name_format, allow_unmarked)
-        self._where, self._state_name, self._best = root, state_name, keep_best
+        self._where, self._best = root, keep_best
         self._calls = Calls(self.root, alone, timeout, events.Audience(on_event))
         own = Keeper.of(run, retention)
         self._tiers = (
@@ -125,7 +117,8 @@ class CheckpointManager:
         self._keeper = self._tiers.keeper
         habits = Habits(schedule, state_name, on_preemption, skips=if_busy == "skip")
         self._saver = Saver(self._keeper, self._calls, self._options, habits)
-        self._followers: set[Follower] = set()
+        self._loader = Loader(self._tiers, self._calls, self._options, state_name)
+        self._followers = Followers(self._tiers, self._calls)
 
     @property
     def preempted(self) -> bool:
@@ -179,26 +172,7 @@ class CheckpointManager:
         If the latest is damaged, the error names the newest good one; `fallback` loads that.
         """
         self._saver.let_save_end()
-        steps = [] if step is None else [step_number(step)]
-        is_joint = together or (fallback and step is None)
-        with self._calls.together("load", *steps, alone=not is_joint) as group:
-            allow_unmarked, options = self._load_options(load_options)
-
-            def load(found: Selection, team: Team) -> PyTree:
-                with events.measured("loaded", found.source.folder.location) as tally:
-                    return self._load(found, target, options, tally, team)
-
-            def load_step(run: Run) -> PyTree:
-                with events.about_step(steps[0]), Team(group, together) as team:
-                    return load(find(run.folder_of(steps[0]), allow_unmarked), team)
-
-            if steps:
-                return self._tiers.read(steps[0], load_step)
-            search = LatestStep(self._tiers, group, Search(fallback, allow_unmarked))
-            if loaded := search.load(load, together):
-                return loaded.value
-            sign = group.decide(lambda _: earlier_work(self._tiers, NotFoundError))
-        raise NotFoundError(sign or f"{self.root} has no committed step")
+        return self._loader.load(step, target, fallback, together, load_options)
 
     def resume(
         self,
@@ -217,28 +191,7 @@ class CheckpointManager:
         self._saver.leave_seat()
         with self._calls.together("resume") as group:
             self.wait()
-            allow_unmarked, options = self._load_options(load_options)
-            holders = check_resumable(items)
-
-            def load(found: Selection, team: Team) -> tuple[list[Callable[[], object]], PyTree]:
-                with events.measured("loaded", found.source.folder.location) as tally:
-                    setters = [
-                        read_state(found, *i, tally, self._calls.alone) for i in holders.items()
-                    ]
-                    return setters, self._load(found, state, options, tally, team)
-
-            def take_over(_: object) -> str | None:
-                self._tiers.take_over(loaded.step if loaded else -1)
-                return None if loaded else earlier_work(self._tiers, InvalidArgumentError)
-
-            search = LatestStep(self._tiers, group, Search(fallback, allow_unmarked, resumes=True))
-            loaded = search.load(load, together)
-            for set_state in loaded.value[0] if loaded else ():
-                set_state()
-            if sign := group.decide(take_over):
-                warnings.warn(f"starting from step 0: {sign}", stacklevel=2)
-            self._tiers.resumed(group)
-        return (loaded.step + 1, loaded.value[1]) if loaded else (0, state)
+            return self._loader.resume(group, state, items, fallback, together, load_options)
 
     def follow(
         self, timeout: float | None = None, *, after: int | None = None, lease: float = 60.0
@@ -250,22 +203,7 @@ class CheckpointManager:
         """
         seconds = None if timeout is None else to_seconds("timeout", timeout)
         first = -1 if after is None else step_number(after, lowest=-1)
-        follower = Follower(self._run, first, max(2.0, to_seconds("lease", lease)))
-
-        def steps() -> Iterator[int]:
-            self._followers.add(follower)
-            try:
-                while True:
-                    with self._calls.together("follow") as group:
-                        step = group.decide(lambda _: follower.advance(seconds))
-                    if step is None:
-                        return
-                    yield step
-            finally:
-                self._followers.discard(follower)
-                follower.release()
-
-        return steps()
+        return self._followers.follow(seconds, first, max(2.0, to_seconds("lease", lease)))
 
     def set_metrics(self, step: int, metrics: Mapping[str, Any]) -> None:
         """Adds to the metrics of a committed step, for every manager of the run."""
@@ -278,15 +216,13 @@ class CheckpointManager:
     def delete(self, step: int) -> None:
         """Deletes one step, with all that is in its folder. Does nothing if there is none."""
         number = step_number(step)
-        self._delete(Change.DELETE, number, lambda: [(number, self._run.folder_of(number))])
+        self._remove("delete", number, self._keeper.delete, lambda held: held == number)
 
     def rewind(self, step: int) -> None:
         """Deletes every step after `step`, so that the run can go on from there."""
         number = step_number(step, lowest=-1)
         self._saver.leave_seat()
-        self._delete(
-            Change.REWIND, number, lambda: [s[:2] for s in self._run.steps() if s[0] > number]
-        )
+        self._remove("rewind", number, self._keeper.rewind, lambda held: held > number)
 
     def steps(self, *, in_flight: bool = False) -> list[int]:
         """The committed steps, oldest first; with `in_flight`, also the one being saved."""
@@ -319,7 +255,7 @@ class CheckpointManager:
         if self._best is None:
             raise InvalidArgumentError("best_step needs keep_best, which names the metric")
         with self._calls.observed():
-            return self._run.best(self._best)
+            return self._tiers.best_step(self._best)
 
     def metrics(self, step: int) -> Any:
         """The metrics saved with a step or set later, or None."""
@@ -356,46 +292,18 @@ class CheckpointManager:
             is_failing = True
             raise
         finally:
-            for follower in list(self._followers):
-                follower.release()
+            self._followers.release()
             if not self._saver.has_pending:  # After Ctrl-C the save goes on, and needs the storage.
                 release(self.root, self._where)
             self._saver.close(is_failing)
 
-    def _delete(
-        self, change: Change, step: int, choose: Callable[[], list[tuple[int, Folder]]]
+    def _remove(
+        self, verb: str, step: int, remove: Callable[[int], None], goes: Callable[[int], bool]
     ) -> None:
-        def delete_all(_: object) -> None:
-            self._keeper.tenure.check_if_writer(self._run.survey())
-            chosen = dict(choose())
-            for follower in [each for each in self._followers if each.held in chosen]:
-                follower.release()
-            self._keeper.delete(change, step, chosen)
-
-        with self._calls.together(change.value, step) as group:
+        with self._calls.together(verb, step) as group:
             self.wait()
             self._saver.stopped_at = None
             confirm_one_run(self._run, group)
-            group.decide(delete_all)
+            self._followers.release(goes)
+            group.decide(lambda _: remove(step))
             self._keeper.relay.rouse(group)
-
-    def _load_options(self, given: dict[str, Any]) -> tuple[bool, LoadOptions]:
-        own = {"memory_budget": self._options.memory_budget, "progress": self._options.progress}
-        options: dict[str, Any] = own | given
-        return options.pop("allow_unmarked", self._run.allow_unmarked), LoadOptions(**options)
-
-    def _load(
-        self,
-        found: Selection,
-        target: PyTree,
-        options: LoadOptions,
-        tally: events.Tally,
-        team: Team,
-    ) -> PyTree:
-        if options.item is None:
-            kinds, usual = found.source.kinds, (self._state_name, "state", "pytree")
-            # A state that was lost is an error, and no other tree may stand in for it.
-            is_lost = self._state_name != "default" and kinds.get(self._state_name) is Kind.OPAQUE
-            trees = (name for name in usual if is_lost or kinds.get(name) is Kind.TREE)
-            options = replace(options, item=next(trees, None))
-        return load_selection(found, target, options, tally, self._calls.alone, team)

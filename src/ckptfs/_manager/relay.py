@@ -46,5 +46,8 @@ class Relay:
     def close(self) -> None:
         """Waits, and then lets go of the mirror's storage and of the steps that were spared."""
 
+    def ended_by_force(self, step: int) -> None:
+        """After `close`, if the last save was off the schedule, as that of a final result is."""
+
     def check(self) -> None:
         """Raises a mistake that the mirror has brought to light, and which no save has raised."""

@@ -4,7 +4,6 @@ The leader names a step, everyone loads it, and the leader hears how that went. 
 keep what they have, to look again because the step went away, or to pass it over as damaged.
 """
 
-import warnings
 from collections.abc import Callable, Iterator
 from typing import Any, Generic, NamedTuple, NoReturn, TypeVar
 
@@ -15,6 +14,7 @@ from ckptfs._commit.status import State, examine, inspect, inspect_if_allowed
 from ckptfs._commit.steps import Step, step_of
 from ckptfs._formats.base import Selection
 from ckptfs._formats.detect import find
+from ckptfs._manager.calls import warn
 from ckptfs._manager.run import Run
 from ckptfs._manager.tiers import Search, Tiers
 from ckptfs._runtime.group import Group
@@ -78,7 +78,7 @@ class LatestStep:
             if verdict == "passed":
                 self._pass_over(tier, number, text)
             elif verdict == "unreadable":
-                warnings.warn(f"reading step {number} from the mirror, since {text}", stacklevel=3)
+                warn(f"reading step {number} from the mirror, since {text}")
                 self._passed[tier, number] = text
             elif verdict == "failed":
                 raise error if isinstance(error, StorageError) else StorageError(text)
@@ -134,7 +134,7 @@ class LatestStep:
 
     def _pass_over(self, tier: int, number: int, text: str) -> None:
         root = self._tiers.run(tier).root
-        warnings.warn(f"passing over damaged step {number} of {root}: {text}", stacklevel=4)
+        warn(f"passing over damaged step {number} of {root}: {text}")
         self._passed[tier, number] = text
         self._tiers.note_damage(tier, number)
 

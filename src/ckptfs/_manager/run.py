@@ -129,6 +129,10 @@ class Run:
                     return self.root / name
         return usual
 
+    def step(self, number: int) -> Step:
+        folder = self.folder_of(number)
+        return Step(number, folder, inspect(folder))
+
     def infos(self, listing: Listing, among: Collection[str]) -> dict[str, StepInfo]:
         """By name, for the steps whose metadata is intact. Reads each only once."""
         changes = self._changes(listing)
@@ -150,16 +154,18 @@ class Run:
         self._remembered = known
         return {name: known[name].info for name in among if name in known}
 
-    def best(self, best: Best) -> int | None:
+    def best(self, best: Best, elsewhere: Collection[StepInfo] = ()) -> int | None:
+        """Steps that are `elsewhere` take part, unless the run has them too."""
         for _ in range(_MOST_LOOKS):
             listing = self.survey()
             infos = self.infos(listing, listing.folders)
-            if (step := next(iter(ranked(best, infos.values())), None)) is None:
-                if any(info.metrics for info in infos.values()):
-                    _log.warning("%s: %s", self.root, explain_unranked(best, infos.values()))
+            rivals = {info.step: info for info in (*elsewhere, *infos.values())}.values()
+            step = next(iter(ranked(best, rivals)), None)
+            if step is None and any(info.metrics for info in infos.values()):
+                _log.warning("%s: %s", self.root, explain_unranked(best, infos.values()))
+            if (name := next((n for n, info in infos.items() if info.step == step), None)) is None:
                 break
             # Another manager may have replaced it since it was read.
-            name = next(name for name, info in infos.items() if info.step == step)
             remembered = self._remembered.get(name)
             if remembered and inspect(self.root / name).marker == remembered.status.marker:
                 break

@@ -8,10 +8,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from ckptfs._manager.calls import Calls, step_number
-from ckptfs._manager.items import (
-    step_content,
-    stored_alike,
-)
+from ckptfs._manager.items import step_content, stored_alike
 from ckptfs._manager.preemption import Seat, Urge, board
 from ckptfs._manager.saving import Destination, Keeper, StepJob
 from ckptfs._manager.schedule import Schedule
@@ -60,6 +57,7 @@ class Saver:
         self._foreseen: _Turn | None = None
         self._pending: PendingSave | None = None
         self._last_started = -1
+        self._last_forced: int | None = None
         self._sightings_told = 0
         if self._on_preemption:
             board.get().unseated.add(self)
@@ -85,6 +83,7 @@ class Saver:
             pass  # A loop that was told to stop often ends with a forced save of the same step.
         elif turn.is_due or force:
             self._start(turn.step, request)
+            self._last_forced = None if turn.is_due else turn.step
         # Processes must all raise on the same call, so together they wait for one that saves.
         elif self._pending and self._pending.done() and not self._calls.are_joint:
             self.wait()
@@ -106,9 +105,11 @@ class Saver:
         """After a resume or a rewind, the steps that it had reached mean nothing."""
         if self._seat:
             board.get().leave(self._seat)
-        self._seat = self._foreseen = self.stopped_at = None
+        self._seat = self._foreseen = self.stopped_at = self._last_forced = None
 
     def close(self, is_failing: bool) -> None:
+        if self._last_forced == self._last_started and not is_failing:
+            self._keeper.relay.ended_by_force(self._last_started)
         self.leave_seat()
         board.get().unseated.discard(self)
         board.get().after_close(is_failing)

@@ -59,6 +59,7 @@ class Keeper:
     """What a manager knows of its run. Only the first process's copy is ever consulted."""
 
     run: Run
+    retention: Retention
     tenure: Tenure
     tidier: Tidier
     relay: Relay
@@ -69,7 +70,7 @@ class Keeper:
     @classmethod
     def of(cls, run: Run, retention: Retention, tenure: Tenure | None = None) -> Self:
         tenure = tenure or Tenure(run)
-        return cls(run, tenure, Tidier(run, retention), Relay(Amendments(run, tenure)))
+        return cls(run, retention, tenure, Tidier(run, retention), Relay(Amendments(run, tenure)))
 
     def destination(self, step: int, overwrite: bool, options: SaveOptions) -> Destination:
         """Checks that a step may be saved."""
@@ -90,8 +91,16 @@ class Keeper:
             ticket=ticket,
         )
 
-    def delete(self, change: Change, step: int, chosen: dict[int, Folder]) -> None:
-        """Deletes the steps that were `chosen` for a call of `delete` or `rewind`."""
+    def delete(self, step: int) -> None:
+        self._remove(Change.DELETE, step, {step: self.run.folder_of(step)})
+
+    def rewind(self, step: int) -> None:
+        later = {each.number: each.folder for each in self.run.steps() if each.number > step}
+        self._remove(Change.REWIND, step, later)
+        self.reopen(self.run.survey(), step, math.inf)
+
+    def _remove(self, change: Change, step: int, chosen: dict[int, Folder]) -> None:
+        self.tenure.check_if_writer(self.run.survey())
         for folder in chosen.values():
             check_deletable(folder)
         with self.relay.amendments.making(change, step):
@@ -100,8 +109,6 @@ class Keeper:
                 self.deleted.add(number)
                 with events.about_step(number):
                     delete(folder)
-        if change is Change.REWIND:
-            self.reopen(self.run.survey(), step, math.inf)
 
     def expire(self, saved: str, spared: Callable[[Listing], Collection[int]]) -> None:
         """Applies retention. A failure only leaves more than was asked."""

@@ -7,6 +7,7 @@ from ckptfs._commit.status import State
 from ckptfs._commit.steps import Step
 from ckptfs._manager import run_metadata
 from ckptfs._manager.amendments import Change
+from ckptfs._manager.retention import Best
 from ckptfs._manager.run import Run
 from ckptfs._manager.saving import Keeper
 from ckptfs._model.documents import JsonValue
@@ -81,6 +82,13 @@ class Tiers:
         found, _ = self.run().latest()
         return found.number if found else None
 
+    def mirrored_steps(self, has_own: bool, *, afresh: bool = True) -> set[int]:
+        """Those of tier 1. If the run has none of its own, an outage there is an error."""
+        return set()
+
+    def best_step(self, best: Best) -> int | None:
+        return self.run().best(best)
+
     def metadata(self) -> dict[str, Any] | None:
         return run_metadata.read(self.run().root)
 
@@ -95,7 +103,8 @@ class Tiers:
 
     def take_over(self, step: int) -> None:
         """On the leader, at the end of `resume`, which has loaded this step, or with -1 none."""
-        self.keeper.tenure.take_over()
+        writers = self.keeper.tenure.newest_writers(self.run().survey())
+        self.keeper.tenure.take_over(writer.since for writer in writers.values())
 
     def resumed(self, group: Group) -> None:
         """On every process, after that."""

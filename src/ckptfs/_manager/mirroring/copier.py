@@ -17,10 +17,10 @@ from ckptfs._commit.steps import Step
 from ckptfs._formats.detect import find
 from ckptfs._manager import run_metadata
 from ckptfs._manager.amendments import Amendment, Amendments, Change
-from ckptfs._manager.mirroring.copy_job import writer_of
 from ckptfs._manager.mirroring.shelf import Shelf
 from ckptfs._manager.run import Listing
 from ckptfs._manager.saving import Keeper
+from ckptfs._manager.tenure import writer_of
 from ckptfs._reading.verify import verify_selection
 from ckptfs._storage import events
 from ckptfs._writing.plan import SaveOptions
@@ -94,7 +94,7 @@ class Copier:
     def needed(self, listing: Listing) -> set[int]:
         """The steps that are being copied, and those that are next."""
         amendments = self._amendments.pending(listing)
-        steps = [self._next(listing, amendments), self._rewound_to(listing, amendments)]
+        steps = [self._next(listing, amendments), self._stand_in(listing, amendments)]
         steps += itertools.islice(
             self._replacements(listing, amendments), _MOST_REPLACEMENTS_SPARED
         )
@@ -132,12 +132,14 @@ class Copier:
 
     def _catch_up(self, listing: Listing, amendments: list[Amendment], copy: Copy) -> bool:
         shelf = self._shelf
+        for note in (each for each in amendments if each.change is Change.REWIND):
+            shelf.rewinds.write(note.name, b"")
         # Like damaged steps, those that are to go must neither block a copy nor push a step out.
         shelf.damage.steps |= shelf.steps - shelf.standing(amendments)
-        wanted, landing = self._next(listing, amendments), self._rewound_to(listing, amendments)
-        if landing and not (wanted and wanted.number in self.urgent):
+        wanted, stand_in = self._next(listing, amendments), self._stand_in(listing, amendments)
+        if stand_in and not (wanted and wanted.number in self.urgent):
             try:  # Before the deletions, so that the mirror is never empty.
-                if not self._copy(landing, copy):
+                if not self._copy(stand_in, copy):
                     return False
             except CkptfsError:
                 if wanted is None:  # Otherwise that one will do, and must not be held up.
@@ -160,12 +162,20 @@ class Copier:
         """The newest due step, if the mirror has nothing as new."""
         return self._newest(listing, amendments, self.is_due)
 
-    def _rewound_to(self, listing: Listing, amendments: list[Amendment]) -> Step | None:
-        """The step that stands in, due or not, for those that a rewind takes from the mirror."""
+    def _stand_in(self, listing: Listing, amendments: list[Amendment]) -> Step | None:
+        """The step that is copied, due or not, for those that a rewind takes or the last to go."""
         notes = self._shelf.in_force(amendments)
-        if not any(n.change is Change.REWIND and self._shelf.may_hold(n.voids) for n in notes):
-            return None
-        return self._newest(listing, notes, lambda step: not any(n.voids(step) for n in notes))
+        changes = {note.change for note in notes if self._shelf.may_hold(note.voids)}
+
+        def stays(step: int) -> bool:
+            return not any(note.voids(step) for note in notes)
+
+        if Change.REWIND in changes:
+            return self._newest(listing, notes, stays)
+        if Change.DELETE in changes and not self.held(notes):
+            due = self._newest(listing, notes, lambda step: stays(step) and self.is_due(step))
+            return due or self._newest(listing, notes, stays)
+        return None
 
     def _newest(
         self, listing: Listing, amendments: list[Amendment], is_wanted: Callable[[int], bool]

@@ -3,14 +3,14 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
-from ckptfs._commit.record import Record, digest
-from ckptfs._commit.status import Status
+from ckptfs._commit.record import digest
 from ckptfs._formats.base import Selection, Source
 from ckptfs._formats.detect import find
 from ckptfs._formats.native.content import Step
 from ckptfs._manager.mirroring.shelf import Shelf
 from ckptfs._manager.run import Run
 from ckptfs._manager.saving import Destination, StepJob
+from ckptfs._manager.tenure import writer_of
 from ckptfs._model.documents import JsonValue
 from ckptfs._model.tree import Layout
 from ckptfs._runtime.group import Group
@@ -47,11 +47,6 @@ def copy_step(
                     f"the processes see different checkpoints in {found.source.folder}"
                 )
         _CopyJob(plan, group.successor(), step, keeper, destination, found.source).run()
-
-
-def writer_of(folder: Folder, status: Status) -> dict[str, JsonValue]:
-    note = Record(folder, status.pointer).info.get("writer") if status.pointer else None
-    return note if isinstance(note, dict) else {}
 
 
 def _plan(found: Selection, folder: Folder, options: SaveOptions, group: Group) -> SavePlan:

@@ -1,25 +1,45 @@
 """The mirror's own run: opened on first use, and with a memory of the steps that it holds."""
 
+import contextlib
+import functools
 from collections.abc import Callable, Collection
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from ckptfs._commit.status import State
-from ckptfs._manager.amendments import Amendment, Change
+from ckptfs._manager import run_metadata
+from ckptfs._manager.amendments import Amendment, Change, notes_in
 from ckptfs._manager.damage import Damage
 from ckptfs._manager.mirroring.settings import Mirror, check_apart, describe
 from ckptfs._manager.mirroring.watched import WatchedFolder, Watcher
-from ckptfs._manager.retention import Retention
+from ckptfs._manager.retention import Retention, StepInfo
 from ckptfs._manager.run import Listing, Run
 from ckptfs._manager.saving import Keeper
+from ckptfs._manager.tenure import Writer, last_resumed
 from ckptfs._storage.base import Storage
+from ckptfs._storage.folder import Folder
 from ckptfs._storage.forks import ProcessLocal
 from ckptfs._storage.location import Location, Where, locate, release
 from ckptfs._storage.url import is_url, parse_url
+from ckptfs.errors import CorruptCheckpointError
+
+
+class Sight(NamedTuple):
+    """What one survey saw."""
+
+    listing: Listing
+    steps: frozenset[int]
+    damaged: list[int]
+    writers: list[Writer]
+    """Those of the newest steps."""
+    rewinds: list[Amendment]
+    metrics: dict[int, dict[str, Any]]
+    """Only the one that `keep_best` ranks by."""
+    metadata: dict[str, Any] | None
 
 
 class Shelf:
-    """Only `keeper` and `survey` touch the mirror's storage."""
+    """Only `keeper`, `rewinds` and `survey` touch the mirror's storage."""
 
     def __init__(self, mirror: Mirror, own: Keeper, watcher: Watcher) -> None:
         check_apart(own.run.root.location, mirror.where)
@@ -29,13 +49,12 @@ class Shelf:
         self._keeper = ProcessLocal(self._open)
         self._location: Location | None = None
         self.damage = Damage()
+        self.sight: Sight | None = None
+        """The last of this process. The rest may be newer, and may have come from the leader."""
         self.steps: frozenset[int] = frozenset()
-        """As last seen, here or by the leader. Amendments may have voided some."""
+        """Amendments may have voided some."""
         self.metadata: dict[str, Any] | None = None
-        """The run's, as last read from the mirror or written to it."""
-        self._looked_into: Collection[str] = ()
-        self._last_resumed = 0.0
-        self._was_seen = False
+        self._metrics: dict[int, dict[str, Any]] = {}
 
     def __str__(self) -> str:
         return self._name
@@ -44,29 +63,42 @@ class Shelf:
     def keeper(self) -> Keeper:
         return self._keeper.get()
 
-    def survey(self, *, afresh: bool = False) -> Listing:
-        """Brings `steps` up to date. Looks into each step only once, unless `afresh`."""
-        run = self.keeper.run
-        listing = run.survey()
-        committed = set() if afresh else listing.folders.keys() & self._looked_into
-        for step in run.root.map(
-            lambda n: run.look(listing, n), listing.folders.keys() - committed
-        ):
-            if step.status.state is State.DAMAGED and step.number not in self.damage.steps:
-                self.damage.note(step.number)
-            if run.counts(step):
-                committed.add(step.folder.name)
-        self._looked_into, self._last_resumed = committed, self.keeper.tenure.last_resumed(listing)
-        self.steps = frozenset(listing.folders[name] for name in committed)
-        self._was_seen = True
-        return listing
+    @property
+    def rewinds(self) -> Folder:
+        """Keeps the note of each rewind for good, since other fast storage has not heard of it."""
+        return self.keeper.run.root / ".ckptfs-rewinds"
+
+    def survey(self, *, afresh: bool = False, is_optional: bool = False) -> Listing:
+        """Brings the memory up to date. Looks into each step only once, unless `afresh`.
+
+        One that `is_optional` fails as soon as the storage has been silent for a while.
+        """
+        look = functools.partial(self._look, afresh)
+        sight = self._watcher.unless_silent(look) if is_optional else look()
+        for number in set(sight.damaged) - self.damage.steps:
+            self.damage.note(number)
+        self.sight, self.steps, self._metrics = sight, sight.steps, sight.metrics
+        if afresh:
+            self.metadata = sight.metadata
+        return sight.listing
+
+    def news(self, steps: Collection[int]) -> list[Any]:
+        """What the leader knows of these steps and of the run, as JSON for `hear`."""
+        return [sorted(steps), list(self._metrics.items()), self.metadata]
+
+    def hear(self, news: list[Any]) -> None:
+        self.steps, self._metrics, self.metadata = frozenset(news[0]), dict(news[1]), news[2]
+
+    def infos(self, steps: Collection[int]) -> list[StepInfo]:
+        return [StepInfo(step, self._metrics.get(step)) for step in steps]
 
     def may_hold(self, is_meant: Callable[[int], bool]) -> bool:
-        return not self._was_seen or any(map(is_meant, self.steps))
+        return self.sight is None or any(map(is_meant, self.steps))
 
     def in_force(self, amendments: list[Amendment]) -> list[Amendment]:
         """A job that resumed later, and never saw a note, has gone on from the steps it voids."""
-        return [each for each in amendments if each.time > self._last_resumed]
+        resumed = last_resumed(self.sight.writers if self.sight else [])
+        return [each for each in amendments if each.time > resumed]
 
     def standing(self, amendments: list[Amendment]) -> set[int]:
         """The known steps that no note has voided."""
@@ -79,14 +111,36 @@ class Shelf:
 
     def forget(self, step: int) -> None:
         """After its deletion, which may leave its folder."""
-        parse = self._own.run.name_format.parse_name
-        self._looked_into = {name for name in self._looked_into if parse(name) != step}
         self.steps -= {step}
         self.damage.steps.discard(step)
 
     def close(self) -> None:
         if self._location:
             release(self._location, self._where)
+
+    def _look(self, afresh: bool) -> Sight:
+        """Changes no memory, since it may end long after it was given up."""
+        run, known = self.keeper.run, frozenset() if afresh else self.steps
+        listing = run.survey()
+        new = [name for name, number in listing.folders.items() if number not in known]
+        found = run.root.map(functools.partial(run.look, listing), new)
+        steps = known.intersection(listing.folders.values()).union(
+            step.number for step in found if run.counts(step)
+        )
+        damaged = [step.number for step in found if step.status.state is State.DAMAGED]
+        writers = list(self.keeper.tenure.newest_writers(listing).values())
+        metrics, metadata = {}, None
+        if best := self._own.retention.best:
+            for name in new:
+                run.forget(name)
+            for info in run.infos(listing, listing.folders).values():
+                if isinstance(info.metrics, dict) and best.metric in info.metrics:
+                    metrics[info.step] = {best.metric: info.metrics[best.metric]}
+        if afresh:
+            with contextlib.suppress(CorruptCheckpointError):
+                metadata = run_metadata.read(run.root)
+        rewinds = notes_in(self.rewinds, listing)
+        return Sight(listing, steps, damaged, writers, rewinds, metrics, metadata)
 
     def _open(self) -> Keeper:
         own, self._location = self._own, locate(self._where)

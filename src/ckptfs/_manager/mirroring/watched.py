@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Callable, Iterator
-from typing import NamedTuple, TypeVar
+from concurrent.futures import Future, wait
+from dataclasses import dataclass, field
+from typing import TypeVar
 
 from ckptfs._commit import names
 from ckptfs._storage import events
@@ -11,16 +14,43 @@ from ckptfs._storage.base import Buffer, Parts, Storage
 from ckptfs._storage.folder import Folder
 from ckptfs._storage.gate import Kind
 from ckptfs._storage.location import Location
+from ckptfs._storage.threads import start_thread
+from ckptfs.errors import TransientError
 
 T = TypeVar("T")
 
 _PIECE_BYTES = 256 << 10  # Many whole chunks at once may take a slow link minutes.
 
 
-class Watcher(NamedTuple):
+@dataclass
+class Watcher:
     on_answer: Callable[[], None]
     on_piece: Callable[[], None]
     """The storage has taken some data. Raising ends the write."""
+    patience: float
+    _last_sign: float = field(default=0.0, init=False)
+
+    def note_answer(self) -> None:
+        self._last_sign = time.monotonic()
+        self.on_answer()
+
+    def unless_silent(self, ask: Callable[[], T]) -> T:
+        """Gives up after `patience` seconds with no answer. A call may hang, so `ask` goes on."""
+        outcome: Future[T] = Future()
+
+        def run() -> None:
+            try:
+                outcome.set_result(ask())
+            except BaseException as error:
+                outcome.set_exception(error)
+
+        self._last_sign = time.monotonic()
+        if start_thread(run) is None:
+            run()
+        while not wait([outcome], self._last_sign + self.patience - time.monotonic()).done:
+            if time.monotonic() - self._last_sign >= self.patience:
+                raise TransientError(f"it has not answered for {self.patience:g} seconds")
+        return outcome.result()
 
 
 class WatchedFolder(Folder):
@@ -58,7 +88,7 @@ class WatchedFolder(Folder):
 
     def _note_answer(self, name: str) -> None:
         if not names.is_note(name):  # A heartbeat goes on beside a write that hangs.
-            self._watcher.on_answer()
+            self._watcher.note_answer()
 
     def _in_pieces(self, parts: Parts) -> Parts:
         def pieces() -> Iterator[Buffer]:

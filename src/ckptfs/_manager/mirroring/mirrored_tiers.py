@@ -6,21 +6,21 @@ touched only to resume, and to read or change a step that the run itself cannot 
 
 import contextlib
 import heapq
-import warnings
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any, TypeVar
 
 from ckptfs._commit.destination import check_destination
-from ckptfs._commit.status import inspect
 from ckptfs._commit.steps import Step
 from ckptfs._manager import run_metadata
 from ckptfs._manager.amendments import Amendment
-from ckptfs._manager.calls import Calls
-from ckptfs._manager.mirroring.relay import MirrorRelay
+from ckptfs._manager.calls import Calls, warn
+from ckptfs._manager.mirroring.mirror_relay import MirrorRelay
 from ckptfs._manager.mirroring.settings import Mirror
+from ckptfs._manager.retention import Best, ranked
 from ckptfs._manager.run import Run
 from ckptfs._manager.saving import Keeper
+from ckptfs._manager.tenure import saved_at
 from ckptfs._manager.tiers import Passed, Search, Tiers
 from ckptfs._model.documents import JsonValue
 from ckptfs._runtime.group import Group
@@ -33,6 +33,7 @@ from ckptfs.errors import (
     InvalidArgumentError,
     NotFoundError,
     StorageError,
+    SupersededError,
 )
 
 T = TypeVar("T")
@@ -46,8 +47,8 @@ class MirroredTiers(Tiers):
         self._shelf = self._relay.shelf
         self._is_cut_off = False
         """Whether the last search had to do without the run's own storage."""
-        self._outage: StorageError | None = None
-        """What kept the last search from the mirror."""
+        self._is_out_of_reach = False
+        """Whether it had to do without the mirror."""
         super().__init__(replace(own, relay=self._relay))
 
     def run(self, tier: int = 0) -> Run:
@@ -61,30 +62,10 @@ class MirroredTiers(Tiers):
         self._shelf.damage.note(passed_over if tier else None)
 
     def latest(self, search: Search, passed: Passed) -> tuple[int, Step] | None:
-        self._outage, self._is_cut_off = self._outage if passed else None, False
-        try:
-            own, amendments = super().latest(search, passed), self._amendments()
-        except StorageError as error:
-            self._is_cut_off = True
-            damaged = {n for tier, n in passed if tier}
-            return 1, self._mirrored(max(self._do_without_own(error, lambda n: n not in damaged)))
-        known = max(self._shelf.standing(amendments), default=-1)
-        if own and own[1].number >= known and not (passed or search.resumes or self._may_ask):
-            return own
-        try:
-            if self._outage:
-                raise self._outage
-            self._shelf.survey(afresh=search.resumes and not passed)
-            steps = self._shelf.standing(amendments) - {n for tier, n in passed if tier}
-            if steps and (own is None or max(steps) > own[1].number):
-                self._warn_if_outdated(max(steps), amendments)
-                return 1, self._mirrored(max(steps))
-        except StorageError as error:
-            # The mirror may hold the very step that is missing or damaged here.
-            may_go_on = own is not None and (search.fallback or not passed)
-            self._bear(error, may_go_on, "which may hold a later step")
-            self._outage = error
-        return own
+        chosen = self._newest(search, passed)
+        if chosen and self._shelf.sight:
+            self._refuse_if_rewound(*chosen, self._shelf.sight.rewinds)
+        return chosen
 
     def may_pass_over(self, search: Search, tier: int, number: int) -> bool:
         return search.fallback or search.resumes or self.has_stand_in(tier, number)
@@ -98,7 +79,7 @@ class MirroredTiers(Tiers):
 
     def older(self, search: Search, number: int) -> Iterator[Step]:
         numbers = sorted(n for n in self._shelf.standing(self._amendments()) if n < number)
-        theirs = map(self._mirrored, reversed(numbers))
+        theirs = map(self.run(1).step, reversed(numbers))
         return heapq.merge(super().older(search, number), theirs, key=lambda step: -step.number)
 
     def read(self, number: int, read: Callable[[Run], T]) -> T:
@@ -107,9 +88,9 @@ class MirroredTiers(Tiers):
         except CorruptCheckpointError as damage:
             if not self.has_stand_in(0, number):
                 raise
-            warnings.warn(f"reading step {number} from the mirror, since {damage}", stacklevel=3)
+            warn(f"reading step {number} from the mirror, since {damage}")
         except (NotFoundError, IncompleteCheckpointError):
-            if _has(self.run(), number) or not self._is_mirrored(number):
+            if self.run().counts(self.run().step(number)) or not self._is_mirrored(number):
                 raise
             self._warn_if_outdated(number, self._amendments())
         except StorageError as error:
@@ -128,6 +109,19 @@ class MirroredTiers(Tiers):
         steps = self._with_mirrored(lambda: set() if (own := latest()) is None else {own})
         return max(steps, default=None)
 
+    def mirrored_steps(self, has_own: bool, *, afresh: bool = True) -> set[int]:
+        amendments = self._amendments()
+        if self._may_ask:
+            self._ask(has_own, "whose steps may be left out", afresh)
+        return self._shelf.standing(amendments)
+
+    def best_step(self, best: Best) -> int | None:
+        try:
+            has_own = bool(self.run().survey().folders)
+        except StorageError as error:
+            return next(iter(ranked(best, self._shelf.infos(self._do_without_own(error)))), None)
+        return self.run().best(best, self._shelf.infos(self.mirrored_steps(has_own)))
+
     def metadata(self) -> dict[str, Any] | None:
         try:
             if (own := super().metadata()) is not None:
@@ -144,16 +138,17 @@ class MirroredTiers(Tiers):
             if not self._is_mirrored(number):
                 raise
             self.run(1).set_metrics(number, metrics)
+            self._shelf.survey()
 
     def take_over(self, step: int) -> None:
         if not self._is_cut_off:
             super().take_over(step)
             self._warn_of_obstacles(step)
-        if self._outage is None:
+        if sight := self._shelf.sight:
+            times = [each.since for each in sight.writers] + [each.time for each in sight.rewinds]
+            self.keeper.tenure.take_over(times)
+        if not self._is_out_of_reach:
             self._relay.start_afresh()
-            self._shelf.keeper.tenure.take_over()
-            with contextlib.suppress(CorruptCheckpointError):
-                self._shelf.metadata = run_metadata.read(self.run(1).root)
 
     def resumed(self, group: Group) -> None:
         self._relay.is_training = True
@@ -173,21 +168,62 @@ class MirroredTiers(Tiers):
         self._shelf.survey()
         return number in self._shelf.standing(amendments)
 
-    def _mirrored(self, number: int) -> Step:
-        folder = self.run(1).folder_of(number)
-        return Step(number, folder, inspect(folder))
+    def _newest(self, search: Search, passed: Passed) -> tuple[int, Step] | None:
+        self._is_cut_off, self._is_out_of_reach = False, self._is_out_of_reach and bool(passed)
+        damaged = {number for tier, number in passed if tier}
+        try:
+            own, amendments = super().latest(search, passed), self._amendments()
+        except StorageError as error:
+            self._is_cut_off = True
+            return 1, self.run(1).step(max(self._do_without_own(error, lambda n: n not in damaged)))
+
+        def later() -> set[int]:
+            known = self._shelf.standing(amendments) - damaged
+            return {number for number in known if own is None or number > own[1].number}
+
+        # The mirror may hold the very step that is missing or damaged here.
+        is_enough = own is not None and not passed and not later()
+        if is_enough and not (search.resumes or self._may_ask):
+            return own
+        may_go_on = is_enough or (own is not None and search.fallback)
+        if not (may_go_on and self._is_out_of_reach):
+            has_answered = self._ask(may_go_on, "which may hold a later step", search.resumes)
+            self._is_out_of_reach = not has_answered
+        if self._is_out_of_reach or not (steps := later()):
+            return own
+        self._warn_if_outdated(max(steps), amendments)
+        return 1, self.run(1).step(max(steps))
+
+    def _ask(self, may_go_on: bool, consequence: str, afresh: bool) -> bool:
+        """An outage never makes a run look empty, and never passes in silence."""
+        try:
+            self._shelf.survey(afresh=afresh, is_optional=may_go_on)
+        except StorageError as error:
+            if not may_go_on:
+                error.add_note(f"The mirror {self._shelf} may hold the newest good step of the run")
+                raise
+            warn(f"cannot reach the mirror {self._shelf}, {consequence}: {error}")
+            return False
+        return True
+
+    def _refuse_if_rewound(self, tier: int, step: Step, rewinds: list[Amendment]) -> None:
+        """It may be the last copy of what the user wants back, so only the user may remove it."""
+        notes = [note for note in rewinds if note.voids(step.number)]
+        if notes and saved_at(step) < (note := notes[-1]).time:
+            remedy = f"remove the folders of the steps after {note.step} from {self.run().root}"
+            remedy = f"call rewind({note.step}) again" if tier else remedy
+            raise SupersededError(
+                f"{step.folder} was given up by a later rewind({note.step}), which has reached the "
+                f"mirror but not that step. To go on without it, {remedy}. To go on from it, "
+                f"remove {self._shelf.rewinds / note.name}"
+            )
 
     def _with_mirrored(self, find_own: Callable[[], set[int]]) -> set[int]:
         try:
-            own, amendments = find_own(), self._amendments()
+            own = find_own()
         except StorageError as error:
             return self._do_without_own(error)
-        try:
-            if self._may_ask:
-                self._shelf.survey(afresh=True)
-        except StorageError as error:
-            self._bear(error, bool(own), "whose steps may be left out")
-        return own | self._shelf.standing(amendments)
+        return own | self.mirrored_steps(bool(own))
 
     def _do_without_own(
         self, error: StorageError, is_wanted: Callable[[int], bool] = lambda _: True
@@ -201,20 +237,18 @@ class MirroredTiers(Tiers):
             steps = self._shelf.standing(amendments)
         if not (steps := set(filter(is_wanted, steps))):
             raise error
-        warnings.warn(
+        warn(
             f"using the mirror {self._shelf} alone, which may lack the latest saves, deletions and "
-            f"rewinds, since {self.run().root} cannot be read: {error}",
-            stacklevel=4,
+            f"rewinds, since {self.run().root} cannot be read: {error}"
         )
         self._warn_if_outdated(max(steps), amendments)
         return steps
 
     def _warn_if_outdated(self, number: int, amendments: list[Amendment]) -> None:
         if number in self._shelf.outdated(amendments):
-            warnings.warn(
+            warn(
                 f"step {number} in the mirror {self._shelf} is the version before the overwrite, "
-                "whose result was not copied there, and cannot be read",
-                stacklevel=4,
+                "whose result was not copied there, and cannot be read"
             )
 
     def _warn_of_obstacles(self, resumed: int) -> None:
@@ -228,22 +262,8 @@ class MirroredTiers(Tiers):
                     except AlreadyExistsError:
                         obstacles.append(number)
         if obstacles:
-            warnings.warn(
+            warn(
                 f"saving the steps {obstacles} will fail: their folders in {run.root} hold files "
                 "but no committed checkpoint, as after a purge. Unless a copy is on its way "
-                "there, remove those folders or move them away",
-                stacklevel=6,
+                "there, remove those folders or move them away"
             )
-
-    def _bear(self, error: StorageError, may_go_on: bool, consequence: str) -> None:
-        """An outage never makes a run look empty, and never passes in silence."""
-        if not may_go_on:
-            error.add_note(f"The mirror {self._shelf} may hold the newest good step of the run")
-            raise error
-        message = f"cannot reach the mirror {self._shelf}, {consequence}: {error}"
-        warnings.warn(message, stacklevel=4)
-
-
-def _has(run: Run, number: int) -> bool:
-    folder = run.folder_of(number)
-    return run.counts(Step(number, folder, inspect(folder)))

@@ -36,12 +36,14 @@ from ckptfs.errors import (
 
 _log = logging.getLogger("ckptfs")
 _SECONDS_BETWEEN_WARNINGS = 60.0
+_PATIENCE_SECONDS = 10.0  # For a question that the fast storage can answer as well.
 
 
 class MirrorRelay(Relay):
     def __init__(self, own: Keeper, mirror: Mirror, calls: Calls, options: SaveOptions) -> None:
         super().__init__(Amendments(own.run, own.tenure, has_mirror=True))
-        self.shelf = Shelf(mirror, own, Watcher(self._note_progress, self._advance))
+        watcher = Watcher(self._note_progress, self._advance, min(calls.timeout, _PATIENCE_SECONDS))
+        self.shelf = Shelf(mirror, own, watcher)
         self._own, self._calls = own, calls
         self._options = replace(options, compression=Compression.AS_STORED, progress=self._advance)
         self._copier = Copier(own, self.shelf, self.amendments, mirror.every, self._options)
@@ -54,7 +56,7 @@ class MirrorRelay(Relay):
         """That of the copy under way."""
         self.is_training = False
         """Whether a loop may be running, which is not to wait for the mirror."""
-        self._has_called = self._has_spared = self._was_raised = False
+        self._has_spared = self._was_raised = False
         self._failure: Exception | None = None
         self._last_warning = -math.inf
         self._refusal: CkptfsError | None = None
@@ -71,8 +73,8 @@ class MirrorRelay(Relay):
     def admit(self, listing: Listing, step: int, overwrite: bool, is_stored: bool) -> Ticket:
         if self._refusal:
             self._refuse(self._refusal)
-        copier = self._copier
-        if not self._has_called:
+        copier, is_first = self._copier, not self._crew.get().newest
+        if is_first:
             copier.find_urgent()
         held = copier.held(self.amendments.pending(listing))
         if not is_stored and step in held and not overwrite:
@@ -87,7 +89,7 @@ class MirrorRelay(Relay):
                     "later steps"
                 )
             copier.new_steps.add((step, overwrite))
-        is_news = copier.is_due(step) or overwrite or is_stored or not self._has_called
+        is_news = copier.is_due(step) or overwrite or is_stored or is_first
         return self._crew.get().issue() if is_news else None
 
     def saved(self, step: int, ticket: Ticket, group: Group) -> None:
@@ -104,17 +106,17 @@ class MirrorRelay(Relay):
     def rouse(self, group: Group) -> None:
         shelf, copier = self.shelf, self._copier
 
-        def news(_: object) -> tuple[Ticket, list[int], object]:
+        def news(_: object) -> tuple[Ticket, list[Any]]:
             self._refusal, self._was_raised = None, False
             listing = self._own.run.survey()
             copier.find_urgent()
             copier.waiting &= set(listing.folders.values())
             steps = shelf.standing(self.amendments.pending(listing))
-            return self._crew.get().issue(), sorted(steps), shelf.metadata
+            return self._crew.get().issue(), shelf.news(steps)
 
-        ticket, steps, metadata = group.decide(news)
+        ticket, known = group.decide(news)
         if group.index:
-            shelf.steps, shelf.metadata = frozenset(steps), metadata
+            shelf.hear(known)
         self._call(ticket, group.successor())
 
     def start_afresh(self) -> None:
@@ -135,6 +137,15 @@ class MirrorRelay(Relay):
                 self._own.expire("", self.spared)
         self.shelf.close()
 
+    def ended_by_force(self, step: int) -> None:
+        is_left_out = not self._copier.is_due(step) and step not in self.shelf.steps
+        if is_left_out and self._crew.get().is_leader:
+            _log.warning(
+                "the last step, %d, is only in %s: it is not due for the mirror %s, and force does "
+                "not make it so. ckptfs.copy can put it there",
+                *(step, self._own.run.root, self.shelf),
+            )
+
     def check(self) -> None:
         if (
             self._refusal
@@ -148,7 +159,6 @@ class MirrorRelay(Relay):
         raise type(refusal)(str(refusal))
 
     def _call(self, ticket: Ticket, group: Group) -> None:
-        self._has_called = True
         self._crew.get().take(ticket, group)
         if self._hurried is not None:
             self._crew.get().rush(self._hurried)
@@ -181,7 +191,7 @@ class MirrorRelay(Relay):
 
     def _lead(self, crew: Crew) -> None:
         def copy(order: dict[str, Any]) -> None:
-            order = {**order, "held": sorted(self.shelf.steps), "chosen under": ticket}
+            order = {**order, **self._news(), "chosen under": ticket}
             try:
                 self._copy(order, crew.order_copy(order))
             except CkptfsError as error:
@@ -199,13 +209,17 @@ class MirrorRelay(Relay):
         except (SupersededError, InvalidArgumentError) as refusal:
             self._refusal = refusal.with_traceback(None)
             _log.error("nothing more is copied to the mirror %s: %s", self.shelf, refusal)
-        crew.order_rest(ticket, {"held": sorted(self.shelf.steps)})
+        crew.order_rest(ticket, self._news())
+
+    def _news(self) -> dict[str, Any]:
+        return {"news": self.shelf.news(self.shelf.steps)}
 
     def _follow(self, crew: Crew) -> None:
         courier = self._courier.get()
         while crew.is_summoned and courier.is_busy:
             order, group = crew.next_order(lambda: courier.is_busy)
-            self.shelf.steps = frozenset(order.get("held", self.shelf.steps))
+            if order:
+                self.shelf.hear(order["news"])
             if group:
                 with contextlib.suppress(Exception):  # The leader hears of it, and reports it.
                     self._copy(order, group)
@@ -239,4 +253,4 @@ class MirrorRelay(Relay):
         )
         if crew.is_leader:
             with contextlib.suppress(ProcessError):
-                crew.order_rest(crew.newest, {"held": steps})
+                crew.order_rest(crew.newest, self._news())
