@@ -54,7 +54,7 @@ class _Follower:
         self._done: set[int] = set()
         self._last = after
         self._lease = contextlib.ExitStack()
-        self._read_only: set[int] = set()
+        self._leaseless: set[int] = set()
         """The tiers that have refused a lease."""
         self.held: int | None = None
 
@@ -80,7 +80,7 @@ class _Follower:
             if not self._tiers.run(tier).counts(step) or step.status.state is State.DAMAGED:
                 continue
             try:
-                if is_folder and tier not in self._read_only:
+                if is_folder and tier not in self._leaseless:
                     step.folder.require_writable()
                     self._lease.enter_context(leased(step.folder, step.status, self._lease_seconds))
             except IncompleteCheckpointError:
@@ -89,7 +89,7 @@ class _Follower:
                 raise
             except StorageError as error:
                 if isinstance(error, PermissionDeniedError | UnsupportedError):
-                    self._read_only.add(tier)
+                    self._leaseless.add(tier)
                 _log.warning("steps may expire while they are read, with no lease: %s", error)
             self._done.add(step.number)
             self._last = step.number
