@@ -1,5 +1,6 @@
 """Buffers for loaded values."""
 
+import ctypes
 import math
 import os
 from collections.abc import Sequence
@@ -26,7 +27,8 @@ def allocate(wanted: Sequence[tuple[Shape, DType]], where: object) -> list[Array
         arrays = []
         for (shape, dtype), nbytes in zip(wanted, sizes, strict=True):
             raw = np.empty(nbytes + _ALIGNMENT, np.uint8)
-            arrays.append(np.ndarray(shape, dtype, raw, -raw.ctypes.data % _ALIGNMENT))
+            address = ctypes.addressof(ctypes.c_char.from_buffer(raw.data))  # `raw.ctypes` is slow.
+            arrays.append(np.ndarray(shape, dtype, raw, -address % _ALIGNMENT))
     except MemoryError:
         raise CheckpointError(
             f"{where}: loading needs {sum(sizes):,} bytes of memory, more than there is. Load a "

@@ -32,6 +32,7 @@ _LARGEST_REQUEST = 32 << 20
 _BRIDGED_GAP = 128 << 10
 _SPARE_REQUESTS = 32
 _SLAB_BYTES = 1 << 20
+_LARGEST_COPIED = 8 << 10  # Copying such a chunk costs less than a buffer of its own in a request.
 
 
 def check_budget(memory_budget: object) -> None:
@@ -225,33 +226,34 @@ class ChunkReader:
             return None
 
     def _read_together(self, jobs: list[Job]) -> None:
+        """Large chunks land in their final memory if they can, and all else in one scratch."""
         extents = [job.extent for job in jobs if job.extent]
+        lengths = [extent.length or 0 for extent in extents]
+        directs = [
+            _direct_bytes(job, length) if length > _LARGEST_COPIED else None
+            for job, length in zip(jobs, lengths, strict=True)
+        ]
+        first, end = extents[0].offset, extents[-1].offset + lengths[-1]
+        scratch = np.empty(end - first - sum(map(len, filter(None, directs))), np.uint8).data
         buffers: list[memoryview] = []
-        landings: list[tuple[memoryview | None, memoryview]] = []
-        end = extents[0].offset
-        for job, (_, offset, length, _, _) in zip(jobs, extents, strict=True):
-            if offset > end:
-                buffers.append(np.empty(offset - end, np.uint8).data)
-            length = length or 0
-            end = offset + length
-            direct = _direct_bytes(job, length)
+        starts, listed, skipped = [], 0, first
+        for extent, direct in zip(extents, directs, strict=True):
+            starts.append(start := extent.offset - skipped)
+            if direct is not None:
+                buffers += scratch[listed:start], direct
+                listed, skipped = start, skipped + len(direct)
+        buffers.append(scratch[listed:])
+        self._folder.read_into(extents[0].file, list(filter(None, buffers)), first)
+        for job, length, direct, start in zip(jobs, lengths, directs, starts, strict=True):
             if direct is None:
-                rest = np.empty(length, np.uint8).data
+                self._decode(job, scratch[start : start + length])
             else:
-                buffers.append(direct)
-                rest = memoryview(bytearray(length - len(direct)))
-            buffers.append(rest)
-            landings.append((direct, rest))
-        self._folder.read_into(extents[0].file, buffers, extents[0].offset)
-        for job, extent, (direct, rest) in zip(jobs, extents, landings, strict=True):
-            if direct is None:
-                self._decode(job, rest)
-            else:
-                metadata = job.metadata
-                crc = crc32c(direct) if metadata.checksummed else None
-                decoding.check_trailer(metadata, rest, len(direct), crc, extent.crc)
+                _check_direct(job, direct, scratch[start : start + length - len(direct)])
 
     def _decode(self, job: Job, stored: memoryview) -> None:
+        if (direct := _direct_bytes(job, len(stored))) is not None:
+            direct[:] = stored[: len(direct)]
+            return _check_direct(job, direct, stored[len(direct) :])
         if job.metadata.packed_bits:
             values = flat.unpacked(job.leaf.type.metadata, job.start, job.metadata.shape, stored)
             return decoding.scatter(values, job.start, job.destinations)
@@ -284,6 +286,12 @@ class ChunkReader:
 def _as_requests(jobs: list[Job], request_bytes: int, spare: float | None) -> list[list[Job]]:
     spans = [(e.file, e.offset, e.length or 0) for job in jobs if (e := job.extent)]
     return [[jobs[position] for position in group] for group in merge(spans, request_bytes, spare)]
+
+
+def _check_direct(job: Job, values: memoryview, trailer: memoryview) -> None:
+    crc = crc32c(values) if job.metadata.checksummed else None
+    expected = job.extent.crc if job.extent else None
+    decoding.check_trailer(job.metadata, trailer, len(values), crc, expected)
 
 
 def _direct_bytes(job: Job, length: int) -> memoryview | None:

@@ -33,6 +33,7 @@ from ckptfs.errors import TreeMismatchError
 _MOST_LISTED = 50
 _ABSENT: Any = object()
 _ARRAYS = (ArrayLeaf, ArrayRef)
+_CONTAINERS = (dict, list, tuple)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -207,7 +208,7 @@ class _Matcher:
         if len(path) > MAX_DEPTH:
             return self._differs(path[:3], "the target is nested too deep, or contains itself")
         parts = None if isinstance(target, Lazy) else take_apart(target)
-        is_container = tree.children(node) is not None
+        is_container = isinstance(node, _CONTAINERS)
         if parts is None and target is not None:
             if node is _ABSENT or node is None or (is_container and not node):
                 if not self._allows.keep_missing:
@@ -262,7 +263,7 @@ class _Matcher:
         elif isinstance(target, enum.Enum):
             return self._member(type(target), stored, path)
         if isinstance(stored, _ARRAYS):
-            if isinstance(target, str | bytes):
+            if isinstance(target, (str, bytes)):
                 return self._differs(path, f"stored as an array, wanted as {type(target).__name__}")
             return self._array(target, self._ref_for(stored), path)
         stored = member_value(stored) if isinstance(stored, enum.Enum) else stored
@@ -333,7 +334,7 @@ class _Matcher:
             may_cast |= (
                 dtype != ref_of(target).unconverted.dtype
             )  # The user asked for it, with astype.
-        elif dtype is None or isinstance(dtype, np.dtype | type | str):
+        elif dtype is None or isinstance(dtype, (np.dtype, type, str)):
             jax = AsJax(kind, None, target) if hasattr(target, "sharding") else None
             dtype = stored if dtype is None else dtype
         else:

@@ -5,6 +5,7 @@ rounds, each with as many blocks as its scratch memory allows. A chunk is fetche
 serves every final buffer that wants it, and is kept for later rounds while the budget has room.
 """
 
+import collections
 import functools
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -71,12 +72,15 @@ class _Landings:
     """The buffers that wait for stored values."""
 
     def __init__(self, wanting: Iterable[Wanting] = ()) -> None:
-        self._by_leaf: dict[ArrayLeaf, Wanting] = {}
+        self._refs: dict[ArrayLeaf, StoredRef] = {}
+        self._destinations: dict[ArrayLeaf, list[Destination]] = collections.defaultdict(list)
         for ref, destinations in wanting:
-            self._by_leaf.setdefault(ref.leaf, (ref, []))[1].extend(destinations)
+            self._refs.setdefault(ref.leaf, ref)
+            self._destinations[ref.leaf] += destinations
 
     def add(self, ref: StoredRef, region: Region, out: Array) -> None:
-        self._by_leaf.setdefault(ref.leaf, (ref, []))[1].append(Destination(region, out))
+        self._refs.setdefault(ref.leaf, ref)
+        self._destinations[ref.leaf].append(Destination(region, out))
 
     def prepare(self, piece: Piece, buffer: Array) -> Iterator[Callable[[], None]]:
         """Allocates a piece's scratch, and yields what to call, in order, once that has landed."""
@@ -95,7 +99,7 @@ class _Landings:
     def by_chunk(self) -> dict[ChunkId, Wanting]:
         """The same, cut where the chunks end."""
         found: dict[ChunkId, Wanting] = {}
-        for ref, destinations in self._by_leaf.values():
+        for ref, destinations in self.wanting():
             chunks = ref.metadata.chunks
             for region, out in destinations:
                 for position in grid.chunks_touching(region, chunks):
@@ -104,8 +108,8 @@ class _Landings:
                         found.setdefault((ref.leaf, position), (ref, []))[1].append(part)
         return found
 
-    def wanting(self) -> Iterable[Wanting]:
-        return self._by_leaf.values()
+    def wanting(self) -> Iterator[Wanting]:
+        return zip(self._refs.values(), self._destinations.values(), strict=True)
 
 
 def _compute(

@@ -83,14 +83,15 @@ class Placer:
         self._where = where
         self._default = on_device(default_device())
         self._placements: dict[tuple[Any, ...], Placement | None] = {}
-        self._as_saved: dict[tuple[ArrayType, DType], Placement] = {}
+        self._chosen: dict[tuple[ArrayType, DType, object], Placement] = {}
         self._saved: dict[ArrayType, Sharding | None] = {}
 
     def choose(
         self, path: Path, shape: Shape, dtype: DType, kind: ArrayType, like: object
     ) -> Placement | None:
         """Returns None for a leaf that JAX would narrow, which therefore stays numpy."""
-        if like is None and (known := self._as_saved.get((kind, dtype))):
+        is_comparable = like is None or type(like) is jax.ShapeDtypeStruct
+        if is_comparable and (known := self._chosen.get((kind, dtype, like))):
             return known
         noted = len(self.without_devices)
         sharding, memory_format = _wanted_sharding(like)
@@ -114,8 +115,8 @@ class Placer:
                 ) from error
         if (placement := self._placements[request]) is None:
             self.too_wide.append(path)
-        elif like is None and noted == len(self.without_devices):
-            self._as_saved[kind, dtype] = placement
+        elif is_comparable and noted == len(self.without_devices):
+            self._chosen[kind, dtype, like] = placement
         return placement
 
     def _saved_sharding(self, kind: ArrayType) -> Sharding | None:
