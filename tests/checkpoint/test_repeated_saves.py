@@ -59,8 +59,24 @@ def stored(tree, **options):
     return found, record[record.index(b'{"layout"') :].partition(b"\n")[0]
 
 
-def test_a_save_is_the_same_whatever_came_before():
-    trees, expected = lookalikes(), []
+def rearrangements():
+    """Trees of the same two leaves."""
+    x, y, ordered = VALUES, VALUES[:4] + 1, collections.OrderedDict
+    keyed = [{"a": x, "b": y}, {"b": x, "a": y}, ordered(a=x, b=y), ordered(b=x, a=y)]
+    nested = [{"a": {"a": x}, "b": y}, {"a": {"a": x, "b": y}}, {"a": x, "b": {"a": y}}]
+    return [*keyed, *nested, [[x], y], [x, [y]], [[x, y]], [[], x, y], [x, [], y], [x, y], [y, x]]
+
+
+def test_alike_containers_of_one_tree_keep_their_own_keys():
+    tree = [*lookalikes()[:8], {"a": VALUES, "b": VALUES + 1}, {"b": VALUES + 2, "a": VALUES + 3}]
+    ckptfs.save(place := FiveMethods() / "a", tree)
+    tree[3] = {1: VALUES}  # A numpy key is stored as a plain one.
+    assert_same(ckptfs.load(place), tree)
+
+
+@pytest.mark.parametrize("make", [lookalikes, rearrangements])
+def test_a_save_is_the_same_whatever_came_before(make):
+    trees, expected = make(), []
     for tree in trees:
         blueprint._remembered.clear()
         expected.append(stored(tree))

@@ -22,15 +22,16 @@ class Level(NamedTuple):
 
 def take_apart(node: PyTree) -> Level | None:
     """Returns None for a leaf. Unlike in JAX, None is one."""
-    kind = type(node)
+    if (kind := type(node)) in ARRAY_TYPES:
+        return None
     if kind in (dict, Fields, Positions):
         keys = list(node)
         return Level(kind, keys, list(node.values()), lambda new: dict(zip(keys, new, strict=True)))
     if kind in (list, tuple):
         return Level(kind, list(range(len(node))), list(node), kind)
-    if node is None or kind in VALUE_TYPES or isinstance(node, np.ndarray | np.generic):
+    if node is None or kind in VALUE_TYPES or isinstance(node, (np.ndarray, np.generic)):
         return None
-    return _take_apart_registered(node) if kind not in ARRAY_TYPES else None
+    return _take_apart_registered(node)
 
 
 ARRAY_TYPES: set[type] = {np.ndarray}
@@ -46,19 +47,24 @@ def _take_apart_registered(node: PyTree) -> Level | None:
         if isinstance(node, jax.Array | jax.ShapeDtypeStruct):
             ARRAY_TYPES.add(type(node))
         return None
-    entries = [path[0] for path, _ in pairs]
-    numbered = jax.tree_util.SequenceKey | jax.tree_util.FlattenedIndexKey
-    # An NNX list has a named field beside its numbered children.
-    kind = Positions if entries and all(isinstance(e, numbered) for e in entries) else Fields
-    if not entries and hasattr(node, "keys"):
-        return Level(dict, [], [], definition.unflatten)
-    return Level(kind, list(map(key_of, entries)), [c for _, c in pairs], definition.unflatten)
+    if not pairs:
+        return Level(dict if hasattr(node, "keys") else Fields, [], [], definition.unflatten)
+    numbered = jax.tree_util.SequenceKey, jax.tree_util.FlattenedIndexKey
+    kind: Callable[[Any], Node] = Positions
+    keys, children = [], []
+    for (entry,), child in pairs:
+        if not isinstance(entry, numbered):  # An NNX list has a named field beside its numbers.
+            kind = Fields
+        keys.append(key_of(entry))
+        children.append(child)
+    return Level(kind, keys, children, definition.unflatten)
 
 
 def key_of(entry: Any) -> Any:
-    return next(
-        (getattr(entry, a) for a in ("key", "name", "idx") if hasattr(entry, a)), str(entry)
-    )
+    for attribute in ("key", "name", "idx"):
+        if hasattr(entry, attribute):
+            return getattr(entry, attribute)
+    return str(entry)
 
 
 def plain_key(key: Any) -> Hashable:

@@ -7,7 +7,7 @@ checked, and no value is read. Two trees with equal outlines are stored in the s
 import enum
 import functools
 import itertools
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeAlias, cast
 
 import numpy as np
@@ -30,17 +30,18 @@ Traits: TypeAlias = tuple[Any, ...] | ArrayRef | None
 
 
 class Fork(NamedTuple):
-    """A container. None in its place stands for a leaf."""
+    """A container, without its children."""
 
     kind: Callable[[Any], Node]
-    keys: list[Any]
+    keys: tuple[Any, ...]
     spelling: str
     """Tells apart keys that are equal, such as 1 and True."""
-    children: list["Fork | None"]
 
 
 class Outline(NamedTuple):
-    root: Fork | None
+    nodes: list[Fork | None]
+    """Depth first, with None for a leaf. Alike containers share one object, which spares the
+    garbage collector."""
     traits: list[Traits]
     """Of each leaf, in order."""
 
@@ -53,13 +54,14 @@ class Flattened(NamedTuple):
 
 
 def flatten(tree: PyTree, where: object) -> Flattened:
-    leaves: list[PyTree] = []
-    root = _walk(tree, (), leaves, where)
-    flat = Flattened(Outline(root, []), [], [])
+    walker = _Walker(where)
+    walker.walk(tree, ())
+    flat = Flattened(Outline(walker.nodes, []), [], [])
     try:
-        _sort_leaves(leaves, flat)
+        _sort_leaves(walker.leaves, flat)
     except TypeError as error:
-        path = next(itertools.islice(_paths(root, ()), len(flat.outline.traits), None))
+        paths = _paths(iter(walker.nodes), ())
+        path = next(itertools.islice(paths, len(flat.outline.traits), None))
         raise unsupported(where, path, error) from None
     return flat
 
@@ -68,68 +70,72 @@ def unsupported(where: object, path: Path, error: TypeError) -> UnsupportedLeafE
     return UnsupportedLeafError(f"cannot save to {where}: leaf {describe(path)} is or has {error}")
 
 
-def _walk(node: PyTree, path: Path, leaves: list[PyTree], where: object) -> Fork | None:
-    try:
-        parts = None if isinstance(node, Lazy) else take_apart(node)
-        if parts is None:
-            leaves.append(node)
-            return None
-        if len(path) >= limits.MAX_DEPTH:
-            raise TypeError(f"nested more than {limits.MAX_DEPTH} deep, or contains itself")
-        keys, children, spelling = parts.keys, parts.children, ""
-        if parts.kind not in (list, tuple):
-            if set(map(type, keys)) != {str}:
+class _Walker:
+    def __init__(self, where: object) -> None:
+        self.nodes: list[Fork | None] = []
+        self.leaves: list[PyTree] = []
+        self._where, self._arranged = where, functools.cache(_arranged)
+
+    def walk(self, node: PyTree, path: Path) -> None:
+        nodes, leaves = self.nodes, self.leaves
+        try:
+            if isinstance(node, Lazy) or (parts := take_apart(node)) is None:
+                nodes.append(None)
+                leaves.append(node)
+                return
+            if len(path) >= limits.MAX_DEPTH:
+                raise TypeError(f"nested more than {limits.MAX_DEPTH} deep, or contains itself")
+            kind, keys, children, _ = parts
+            spelling = ""
+            if kind not in (list, tuple) and set(map(type, keys)) != {str}:
                 keys = list(map(stored_key, keys))
                 spelling = repr([(key, str(key)) for key in keys])
-            if len(set(keys)) != len(keys):
-                raise TypeError("a node whose children share a key")
-    except TypeError as error:
-        raise unsupported(where, path, error) from None
-    if parts.kind is dict:
-        order = _sorted_positions(keys)  # As JAX does, so that all processes agree.
-        keys, children = [keys[i] for i in order], [children[i] for i in order]
-    forks: list[Fork | None] = []
-    for key, child in zip(keys, children, strict=True):
-        if type(child) in ARRAY_TYPES:
-            leaves.append(child)
-            forks.append(None)
-        else:
-            forks.append(_walk(child, (*path, key), leaves, where))
-    return Fork(parts.kind, keys, spelling, forks)
+            fork, order = self._arranged(kind, tuple(keys), spelling)
+        except TypeError as error:
+            raise unsupported(self._where, path, error) from None
+        nodes.append(fork)
+        for position in order:
+            if type(child := children[position]) in ARRAY_TYPES:
+                nodes.append(None)
+                leaves.append(child)
+            else:
+                self.walk(child, (*path, keys[position]))
 
 
-def _sorted_positions(keys: list[Any]) -> list[int]:
+def _arranged(
+    kind: Callable[[Any], Node], keys: tuple[Any, ...], spelling: str
+) -> tuple[Fork, Sequence[int]]:
+    """A container as it is stored, and the positions of its children in that order."""
+    if len(set(keys)) != len(keys):
+        raise TypeError("a node whose children share a key")
+    # A dict is sorted as JAX does it, so that all processes agree.
+    order = _sorted_positions(keys) if kind is dict else range(len(keys))
+    return Fork(kind, tuple(map(keys.__getitem__, order)), spelling), order
+
+
+def _sorted_positions(keys: Sequence[Any]) -> list[int]:
     try:
         return sorted(range(len(keys)), key=keys.__getitem__)
     except TypeError:
         return sorted(range(len(keys)), key=lambda position: repr(keys[position]))
 
 
-def _paths(node: Fork | None, path: tuple[Hashable, ...]) -> Iterator[Path]:
-    if node is None:
+def _paths(nodes: Iterator[Fork | None], path: Path) -> Iterator[Path]:
+    if (node := next(nodes)) is None:
         yield path
     else:
-        for key, child in zip(node.keys, node.children, strict=True):
-            yield from _paths(child, (*path, key))
+        for key in node.keys:
+            yield from _paths(nodes, (*path, key))
 
 
 def _sort_leaves(leaves: list[PyTree], flat: Flattened) -> None:
     readers: dict[type, Callable[[PyTree], tuple[PyTree, Traits]]] = {}
     traits, arrays, values = flat.outline.traits, flat.arrays, flat.values
-    last: tuple[Any, ...] = ()
     for leaf in leaves:
         read = readers.get(type(leaf)) or readers.setdefault(type(leaf), _reader_for(leaf))
         held, found = read(leaf)
         (values if found is None else arrays).append(held)
-        if type(found) is tuple:
-            found = last = last if found == last else _interned(found)
         traits.append(found)
-
-
-@functools.lru_cache(maxsize=1024)
-def _interned(traits: tuple[Any, ...]) -> tuple[Any, ...]:
-    """Equal traits become one object, so that outlines compare without calling into JAX."""
-    return traits
 
 
 def _reader_for(leaf: PyTree) -> Callable[[PyTree], tuple[PyTree, Traits]]:

@@ -15,7 +15,7 @@ from ckptfs._model.tree import ArrayLeaf, ArrayType, Path, PyTree
 from ckptfs._model.zarr_metadata import ArrayMetadata
 from ckptfs._reading.blocks import scratch_bytes
 from ckptfs._reading.ref import ArrayRef
-from ckptfs._writing.outline import Fork, Outline, unsupported
+from ckptfs._writing.outline import Outline, unsupported
 
 
 class Compression(enum.Enum):
@@ -35,20 +35,20 @@ class Encoding:
 
 def scan(outline: Outline, encoding: Encoding, where: object) -> PyTree:
     """Returns plain containers of `ArrayLeaf`s and `Slot`s."""
-    return _Scanner(outline, encoding, where).scan(outline.root, ())
+    return _Scanner(outline, encoding, where).scan(())
 
 
 class _Scanner:
     def __init__(self, outline: Outline, encoding: Encoding, where: object) -> None:
-        self._traits, self._slots = iter(outline.traits), itertools.count()
+        self._nodes, self._traits = iter(outline.nodes), iter(outline.traits)
+        self._slots = itertools.count()
         self._encoding, self._where = encoding, where
         self._types: dict[Hashable, ArrayType] = {}
 
-    def scan(self, node: Fork | None, path: Path) -> PyTree:
-        if node is None:
+    def scan(self, path: Path) -> PyTree:
+        if (node := next(self._nodes)) is None:
             return self._leaf(path)
-        pairs = zip(node.keys, node.children, strict=True)
-        below = {key: self.scan(child, (*path, key)) for key, child in pairs}
+        below = {key: self.scan((*path, key)) for key in node.keys}
         return node.kind(below.values() if node.kind in (list, tuple) else below)
 
     def _leaf(self, path: Path) -> ArrayLeaf | Slot:
