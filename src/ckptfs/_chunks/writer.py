@@ -1,7 +1,6 @@
 """Writing chunks from arrays' own memory into a few large files."""
 
 import itertools
-import struct
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -29,11 +28,12 @@ DIGEST = np.dtype("V16")
 """The XXH3-128 of a chunk's values, in C order and without padding."""
 
 CHUNK_BYTES = 4 << 20
+SMALL_CHUNK_BYTES = 64 << 10
+"""Up to here, copying a chunk to join its neighbours costs less than a buffer of its own."""
 _SMALLEST_FILE = 8 << 20
 _LARGEST_FILE = 1 << 30  # Bounds the cost of a retry, and the parts of an upload.
 _LARGEST_UNSTREAMED_FILE = 32 << 20  # The conformance suite tries objects of this size.
 _BACKEND_BUFFER = 10 << 20  # What a streaming write may hold.
-_SMALL_CHUNK = 64 << 10
 _PART_BYTES = 1 << 20
 _ZSTD_LEVEL = 1
 
@@ -236,26 +236,20 @@ class _File:
 
     def _encoded(self) -> Iterator[Buffer]:
         crcs, lengths = self.crcs, self.lengths = [], []
-        compressor = zstandard.ZstdCompressor(_ZSTD_LEVEL)
+        compressor = new_compressor()
         small, done = bytearray(), 0
         for chunk, values in zip(self.chunks, self._fetch(self.chunks), strict=True):
-            metadata = chunk.leaf.type.metadata
             done += values.nbytes
-            values = as_stored(values, metadata)
-            is_small = metadata.chunk_bytes <= _SMALL_CHUNK  # A copy then costs less than a view.
-            payload: Buffer = values.tobytes() if is_small else bytes_of(values)
-            if metadata.compressed:
-                payload = compressor.compress(payload)
-            crc = crc32c(payload)
-            crcs.append(crc)
+            payload = encoded(values, chunk.leaf.type.metadata, compressor)
+            crcs.append(crc := crc32c(payload))
             lengths.append(len(payload) + 4)
-            if len(payload) <= _SMALL_CHUNK:
+            if len(payload) <= SMALL_CHUNK_BYTES:
                 small += payload
             else:
                 yield from (small, payload) if small else (payload,)
                 small = bytearray()
                 self._report(done)
-            small += struct.pack("<I", crc)
+            small += crc.to_bytes(4, "little")
             del payload, values  # Before the next chunk is staged.
             if len(small) >= _PART_BYTES:
                 yield small
@@ -270,10 +264,15 @@ class _File:
             self._reported = done
 
 
-def encoded(values: Array, metadata: ArrayMetadata) -> Buffer:
-    """The bytes that writing a chunk would store, less their CRC."""
-    payload = bytes_of(as_stored(values, metadata))
-    return zstandard.compress(payload, _ZSTD_LEVEL) if metadata.compressed else payload
+def new_compressor() -> zstandard.ZstdCompressor:
+    return zstandard.ZstdCompressor(_ZSTD_LEVEL)
+
+
+def encoded(values: Array, metadata: ArrayMetadata, compressor: zstandard.ZstdCompressor) -> Buffer:
+    """The bytes that a chunk is stored as, less their CRC."""
+    values = as_stored(values, metadata)
+    payload = values.tobytes() if metadata.chunk_bytes <= SMALL_CHUNK_BYTES else bytes_of(values)
+    return compressor.compress(payload) if metadata.compressed else payload
 
 
 def as_stored(values: Array, metadata: ArrayMetadata) -> Array:

@@ -2,8 +2,9 @@
 
 import contextlib
 import functools
+import operator
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -89,6 +90,11 @@ def shares_host_memory(sharding: Any, dtype: DType) -> bool:
     return next(iter(sharding.device_set)).platform == "cpu" and not is_packed
 
 
+def viewer(dtype: DType) -> Callable[[Any], Array]:
+    """For bfloat16 and its like, `np.asarray` would first try the buffer protocol in vain."""
+    return np.asarray if dtype.isbuiltin == 1 else operator.methodcaller("__array__")
+
+
 def shard_values(array: jax.Array, devices: Sequence[Any]) -> list[Any]:
     """The shards on these devices: numpy views where that is free, or else one-device arrays."""
     sharding = array.sharding
@@ -99,7 +105,7 @@ def shard_values(array: jax.Array, devices: Sequence[Any]) -> list[Any]:
         pieces = [by_device[device] for device in devices]
     if shares_host_memory(sharding, array.dtype):
         # Holding the view keeps the memory alive and unchanged, even through donation.
-        return list(map(np.asarray, pieces))
+        return list(map(viewer(array.dtype), pieces))
     if sharding.memory_kind in ("pinned_host", "unpinned_host"):
         return [to_host(_new_handle(piece)) for piece in pieces]  # Devices cannot slice these.
     return pieces

@@ -18,7 +18,7 @@ import numpy as np
 import xxhash
 from fastcrc.crc32 import iscsi as crc32c
 
-from ckptfs._chunks.writer import DIGEST, Chunk, ChunkWriter, Written, encoded
+from ckptfs._chunks.writer import DIGEST, Chunk, ChunkWriter, Written, encoded, new_compressor
 from ckptfs._formats.detect import find
 from ckptfs._formats.native import body
 from ckptfs._formats.native.lineage import Lineage, is_suspect
@@ -89,9 +89,14 @@ class Base:
         return written
 
 
-def agree_on_base(increment: Increment, trees: Sequence[str], group: Group) -> Base:
-    """Every process opens the base, and the first says whether it may be cloned."""
-    found, lineage = _open(increment.base, trees) if increment.base else ({}, None)
+def agree_on_base(
+    increment: Increment, trees: Sequence[str], group: Group, can_clone: bool
+) -> Base | None:
+    """Every process opens the base, and the first says whether it may be cloned.
+
+    One whose storage cannot clone gets None. It still takes part, since another's may differ.
+    """
+    found, lineage = _open(increment.base, trees) if increment.base and can_clone else ({}, None)
     is_due = lineage is not None and lineage.saves + 1 >= increment.full_every
     is_sound = increment.may_clone and not (lineage and is_suspect(lineage))
 
@@ -100,7 +105,7 @@ def agree_on_base(increment: Increment, trees: Sequence[str], group: Group) -> B
         return lineage.next() if lineage and is_agreed and not is_due else None
 
     decided = group.decide(decide, (lineage, is_sound))
-    return Base(found, decided and Lineage(*decided))
+    return Base(found, decided and Lineage(*decided)) if can_clone else None
 
 
 def _open(base: Folder, trees: Sequence[str]) -> tuple[dict[str, body.Table], Lineage | None]:
@@ -158,5 +163,5 @@ def _compare(
 
 
 def _stored_signs(chunk: Chunk, values: Array) -> tuple[int, bytes]:
-    stored = encoded(values, chunk.leaf.type.metadata)
+    stored = encoded(values, chunk.leaf.type.metadata, new_compressor())
     return crc32c(stored), xxhash.xxh3_128_digest(stored)

@@ -22,7 +22,7 @@ from ckptfs._storage import events
 from ckptfs._storage.folder import Folder
 from ckptfs._writing.agreement import agree_on_plan, confirm_shared
 from ckptfs._writing.contribution import Contribution
-from ckptfs._writing.increment import Base, Increment, agree_on_base
+from ckptfs._writing.increment import Base, agree_on_base
 from ckptfs._writing.plan import SavePlan
 
 _log = logging.getLogger("ckptfs")
@@ -71,11 +71,10 @@ class SaveJob:
         plan, increment = self.plan, self.plan.options.increment
         if increment is None:
             return None
-        if plan.options.layout is Layout.ZARR or not plan.folder.can_clone_from(plan.folder):
+        can_clone = plan.options.layout is Layout.OCDBT and plan.folder.can_clone_from(plan.folder)
+        if not can_clone:
             _log.info("writing everything, since files of %s cannot be cloned", plan.folder)
-            agree_on_base(Increment(None), [], self.group)  # Another's storage may differ.
-            return None
-        return agree_on_base(increment, [*plan.trees, *plan.own_trees], self.group)
+        return agree_on_base(increment, [*plan.trees, *plan.own_trees], self.group, can_clone)
 
     def _follow(self) -> None:
         base = self._agree_on_base()

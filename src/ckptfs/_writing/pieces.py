@@ -11,6 +11,7 @@ import numpy as np
 
 from ckptfs._model.dtypes import Array
 from ckptfs._model.grid import Region, index_of
+from ckptfs._model.tree import PyTree
 from ckptfs._reading.ref import ArrayRef
 
 if TYPE_CHECKING:
@@ -77,14 +78,14 @@ def pieces_of(array: jax.Array, where: Sequence[Any], remembers: bool) -> list[P
     return [DeviceShard(shard, memos.setdefault(device, Memo())) for device, shard in pairs]
 
 
-def is_one_host_buffer(held: object) -> bool:
+def host_viewer(held: PyTree) -> Callable[[PyTree], Array] | None:
+    """What gives a numpy view of an array like this one, if it lies in one piece in host memory."""
     if isinstance(held, list | ArrayRef):
-        return False
+        return None
     from ckptfs._runtime import devices
 
-    array: Any = held
-    sharding = array.sharding
-    return sharding.num_devices == 1 and devices.shares_host_memory(sharding, array.dtype)
+    is_viewable = devices.shares_host_memory(held.sharding, held.dtype)
+    return devices.viewer(held.dtype) if is_viewable and held.sharding.num_devices == 1 else None
 
 
 def cut(values: Array, region: Region | None) -> Array:

@@ -11,7 +11,7 @@ from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-from ckptfs._chunks.writer import CHUNK_BYTES, Chunk
+from ckptfs._chunks.writer import CHUNK_BYTES, SMALL_CHUNK_BYTES, Chunk
 from ckptfs._model.batching import batches
 from ckptfs._model.dtypes import Array
 from ckptfs._model.grid import Region
@@ -25,7 +25,7 @@ from ckptfs._writing.pieces import (
     Memo,
     Piece,
     cut,
-    is_one_host_buffer,
+    host_viewer,
     pieces_of,
 )
 from ckptfs._writing.share import Share, Spot
@@ -55,6 +55,8 @@ class Values:
 
     @functools.cached_property
     def pieces(self) -> list[Piece]:
+        if set(map(type, self.held)) == {np.ndarray}:
+            return list(self.held)
         pieces: list[Piece] = []
         for holding, held in zip(self.share.holdings, self.viewed(), strict=True):
             if type(held) is np.ndarray or isinstance(held, ArrayRef):
@@ -67,14 +69,14 @@ class Values:
 
     def viewed(self) -> list[PyTree]:
         """`held`, with a numpy view for each `jax.Array` that lies in one piece in host memory."""
-        is_viewable: dict[ArrayType, bool] = {}
+        viewers: dict[ArrayType, Callable[[PyTree], Array] | None] = {}
         found = list(self.held)
         for number, ((_, kind, _), held) in enumerate(zip(self.share.holdings, found, strict=True)):
             if kind.is_jax and type(held) is not np.ndarray:
-                if kind not in is_viewable:
-                    is_viewable[kind] = is_one_host_buffer(held)
-                if is_viewable[kind]:
-                    found[number] = np.asarray(held)
+                if kind not in viewers:
+                    viewers[kind] = host_viewer(held)
+                if view := viewers[kind]:
+                    found[number] = view(held)
         return found
 
     @functools.cached_property
@@ -95,8 +97,10 @@ class Values:
         """How many chunks a writer may hold in memory of its own."""
         spots = self.share.spots.values()
         if self._is_at_hand:
-            whole: list[PyTree] = self.pieces
-            views = whole + [cut(whole[n], region) for n, region, _ in spots if region is not None]
+            arrays: list[PyTree] = self.pieces
+            views = (
+                cut(arrays[n], region) for n, region, size in spots if size > SMALL_CHUNK_BYTES
+            )
             return compressed + (not all(v.flags.c_contiguous and v.dtype.isnative for v in views))
         largest = max(1, *(spot.nbytes for spot in spots))
         return 3 + compressed + -(-max(map(self._scratch_bytes, spots)) // largest)

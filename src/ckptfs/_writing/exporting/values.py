@@ -21,6 +21,7 @@ from ckptfs._model.grid import Region, Shape
 from ckptfs._model.tree import PyTree
 from ckptfs._reading.read import read_regions
 from ckptfs._reading.ref import ArrayRef
+from ckptfs._writing.pieces import cut
 
 _SMALLEST_BLOCK = 4096
 
@@ -52,7 +53,7 @@ def _regions(array: PyTree, most: int) -> Iterator[Region]:
     if isinstance(array, ArrayRef):
         most = _whole_chunks(shape, array.metadata.chunks, itemsize, most)
     for start, size in grid.slabs((0,) * len(shape), shape, itemsize, most):
-        yield tuple(range(low, low + length) for low, length in zip(start, size, strict=True))
+        yield grid.box(start, size)
 
 
 def _whole_chunks(shape: Shape, chunks: Shape, itemsize: int, most: int) -> int:
@@ -75,8 +76,7 @@ def _pieces(blocks: Iterator[_Block], most: int) -> Iterator[memoryview]:
 
 def _fetch(array: PyTree, region: Region) -> Array:
     if isinstance(array, np.ndarray):
-        index: PyTree = (*(slice(span.start, span.stop) for span in region), ...)
-        return array[index]
+        return cut(array, region)
     from ckptfs._runtime import devices
 
     shards = devices.local_shards(array.sharding, array.shape)
@@ -96,7 +96,7 @@ def _fetch(array: PyTree, region: Region) -> Array:
     arrived = ((place, p if isinstance(p, np.ndarray) else p.result()) for place, p in parts)
     if len(parts) == 1:
         return next(arrived)[1]
-    block = np.empty(tuple(map(len, region)), array.dtype)
+    block = np.empty(grid.shape_of(region), array.dtype)
     for place, values in arrived:
         block[place] = values
     return block
@@ -106,5 +106,4 @@ def _as_stored(values: Array, most: int) -> Iterator[memoryview]:
     """In C order and little-endian, which takes a copy of one piece at a time at worst."""
     dtype = values.dtype.newbyteorder("<") if values.dtype.byteorder == ">" else values.dtype
     for start, size in grid.slabs((0,) * values.ndim, values.shape, dtype.itemsize, most):
-        index: PyTree = (*(slice(a, a + n) for a, n in zip(start, size, strict=True)), ...)
-        yield bytes_of(np.ascontiguousarray(values[index], dtype))
+        yield bytes_of(np.ascontiguousarray(cut(values, grid.box(start, size)), dtype))
