@@ -1,9 +1,14 @@
-"""Saving step after step through a manager: a tree's structure stays, and its values change."""
+"""Saving step after step through a manager: a tree's structure stays, and its values change.
 
+`python -m benchmarks.steps` is a short run beside safetensors alone, in float32 and bfloat16.
+"""
+
+import argparse
 import collections
 import os
 import pathlib
 import shutil
+import tempfile
 import time
 from collections.abc import Callable
 from typing import Any
@@ -77,16 +82,18 @@ def steps(folder: pathlib.Path, runs: int) -> dict[str, Any]:
     }
 
 
-def _small(folder: pathlib.Path, runs: int) -> dict[str, Any]:
+def _small(
+    folder: pathlib.Path, runs: int, dtype: str = "float32", with_orbax: bool = True
+) -> dict[str, Any]:
     first = jax.device_get(workloads.small())
     starts = {
         "ckptfs": ours(folder / "ckptfs"),
-        "Orbax": orbax(folder / "orbax"),
+        **({"Orbax": orbax(folder / "orbax")} if with_orbax else {}),
         "safetensors": blocking(folder / "safetensors", "safetensors"),
     }
 
     def tree(step: int) -> Tree:
-        return jax.device_put({name: array + step for name, array in first.items()})
+        return jax.device_put({name: (a + step).astype(dtype) for name, a in first.items()})
 
     results = in_turns(starts, tree, range(runs + 1), unmeasured=1)
     workloads.check_same(ckptfs.load(folder / "ckptfs" / str(runs)), tree(runs))
@@ -109,3 +116,24 @@ def _many_shards(folder: pathlib.Path) -> dict[str, Any]:
     )
     shutil.rmtree(folder / "shards")
     return {"first": summarize(samples[:1]), "later": summarize(samples[1:])}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--runs", type=int, default=9, help="the runs behind each median")
+    parser.add_argument(
+        "--folder", type=pathlib.Path, default=pathlib.Path("build/bench"), help="on the disk"
+    )
+    options = parser.parse_args()
+    options.folder.mkdir(parents=True, exist_ok=True)
+    print(f"{'5,000 small arrays':24}{'wall s':>10}{'CPU s':>10}{'blocked s':>10}")
+    for dtype in ("float32", "bfloat16"):
+        with tempfile.TemporaryDirectory(dir=options.folder.resolve()) as scratch:
+            results = _small(pathlib.Path(scratch), options.runs, dtype, with_orbax=False)
+        for name, median in results.items():
+            figures = (f"{median[key]:10.3f}" for key in ("seconds", "cpu_seconds", "blocked"))
+            print(f"{dtype:10}{name:14}", *figures, sep="")
+
+
+if __name__ == "__main__":
+    main()
