@@ -20,7 +20,7 @@ from ckptfs.kit import ProcessLocal
 from ckptfs_backends import _posix
 from ckptfs_backends._os_errors import translated
 
-_WRITEBACK_BYTES = 8 << 20
+_WRITEBACK_BYTES = 2 << 20  # So that the disk works while a file of small arrays is still made.
 _SMALLEST_DIRECT_FILE = 8 << 20
 _BLOCK_BYTES = 2 << 20  # One huge page, which the kernel pins and hands to the disk in one piece.
 _REFUSALS = (errno.EINVAL, errno.ENOTSUP, errno.EOPNOTSUPP, errno.EFAULT)
