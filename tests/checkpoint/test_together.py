@@ -19,6 +19,7 @@ from tests.checkpoint.together_cases import (
     NUMBERS,
     PROCESSES,
     RANDOM_TREES,
+    TINY,
     W,
     any_sharding,
     noise,
@@ -44,7 +45,15 @@ def folder(tmp_path_factory):
     odd = {"weak": jnp.asarray(1.5), "empty": jnp.ones((0, 3)), "step": 7, "loose": jnp.arange(3)}
     odd |= {"keys": jax.random.split(jax.random.key(1), 8)}
     ckptfs.save(folder / "dtypes", {"arrays": [noise((64, 1032), d) for d in DTYPES], **odd})
+    ckptfs.save(folder / "tiny", TINY)
+    ckptfs.export(folder / "tiny.safetensors", TINY)
+    with ckptfs.CheckpointManager(folder / "tiny run") as run:
+        run.save(1, TINY)
+    # The same lengths, so that one's header would pass for the other's.
+    for copy in "ab":
+        ckptfs.export(folder / copy / "m.safetensors", {copy + k: v for k, v in TINY.items()})
     with ocp.PyTreeCheckpointer() as checkpointer:
+        checkpointer.save(folder / "orbax tiny", TINY)
         for name, tree in {"orbax": rows, "orbax again": rows, "orbax whole": {"w": W}}.items():
             checkpointer.save(folder / name, tree)
     with ckptfs.CheckpointManager(folder / "run") as run:

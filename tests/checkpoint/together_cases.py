@@ -19,8 +19,11 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 import ckptfs
 from ckptfs import errors
+from ckptfs._reading import briefing
 from ckptfs._runtime import devices, exchanging, team
+from ckptfs._storage.folder import Folder
 from ckptfs.testing import CountingStorage, FaultyStorage
+from ckptfs_backends.local import LocalStorage
 from tests.support.trees import bits
 
 PROCESSES, RANDOM_TREES = 4, 24
@@ -38,6 +41,7 @@ def noise(shape, dtype, seed=0):
 
 W = noise((840, 264), "float32")
 NUMBERS = np.arange(W.size, dtype="float32").reshape(W.shape)
+TINY = {f"w{n}": W[n, :64] for n in range(300)}
 LARGE = jax.ShapeDtypeStruct((4096, 2048), "float32")
 DTYPES = ["bool", "int8", "float16", "float32", "complex64", "float64", "complex128", "uint64"]
 DTYPES += [ml_dtypes.bfloat16, ml_dtypes.float8_e4m3fn, ml_dtypes.int4, ml_dtypes.float4_e2m1fn]
@@ -199,6 +203,30 @@ def many_small_leaves_are_read_once(job):
     specs = [on("x"), on(None, "x"), on()]
     target = {f"w{n}": like(W[:16, :256], specs[n % 3]) for n in range(120)}
     job.compare("small", "small", dict(reversed(target.items())) if job.me else target)
+
+
+@case
+def the_index_of_tiny_leaves_is_read_once(job):
+    for name in ("tiny", "orbax tiny", "tiny.safetensors"):
+        job.compare(name, name, TINY)
+    with (
+        ckptfs.CheckpointManager(job.root / "tiny run") as run,
+        job.reading("resume", job.once("tiny run/1")),
+    ):
+        assert_alike(run.resume(TINY), (2, TINY))
+
+
+@case
+def the_index_of_another_checkpoint_at_the_same_place_is_not_used(job):
+    own = "b" if job.me == 2 else "a"
+    place = type("Disk", (CountingStorage,), {"local_path": lambda self, key: None})
+    disk = place(LocalStorage(job.folder / own))
+    with team.teaming_up("test", together=True) as crew:
+        found = briefing.find_once(Folder(disk / "m.safetensors"), False, crew, 1 << 20)
+    assert set(found.source.read(None).root) == {own + key for key in TINY}
+    assert (disk.bytes_read > 4096) == (job.me in (0, 2))
+    with pytest.raises(errors.ProcessError, match="another checkpoint"):
+        ckptfs.load(disk / "m.safetensors", together=True)
 
 
 @long_case

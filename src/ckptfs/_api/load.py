@@ -4,9 +4,9 @@ from collections.abc import Hashable
 from typing import Literal
 
 from ckptfs._chunks.reader import DEFAULT_MEMORY_BUDGET
-from ckptfs._formats.detect import find
 from ckptfs._model.tree import PyTree
 from ckptfs._progress import Progress
+from ckptfs._reading.briefing import find_once
 from ckptfs._reading.load import LoadOptions, load_selection
 from ckptfs._runtime.team import teaming_up
 from ckptfs._storage import events
@@ -63,5 +63,5 @@ def load(
             progress=progress,
         )
         with located(where) as location, events.measured("loaded", location) as tally:
-            found = find(Folder(location), allow_unmarked)
+            found = find_once(Folder(location), allow_unmarked, team, memory_budget)
             return load_selection(found, target, options, tally, team=team)

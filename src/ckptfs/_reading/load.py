@@ -1,6 +1,7 @@
 """Loading one item: read its structure, match it with the target, fill the arrays."""
 
-from collections.abc import Hashable, Iterator
+import functools
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass
 from typing import Literal
 
@@ -10,6 +11,7 @@ from ckptfs._formats.base import Item, Kind, Selection, Source
 from ckptfs._model import items
 from ckptfs._model.tree import PyTree
 from ckptfs._progress import Progress, check_progress
+from ckptfs._reading.briefing import read_once
 from ckptfs._reading.fill import fill
 from ckptfs._reading.match import Leniency, match, select
 from ckptfs._runtime.service import process_count, process_index
@@ -47,7 +49,8 @@ def load_selection(
     source, where, values = found.source, found.source.folder / (found.named or ""), []
     if options.process is None and _own_trees(source, options.item):
         team = None  # No other process wants this one's.
-    for stored in _trees(found, options, alone):
+    for read in _trees(found, options, alone):
+        stored = read_once(source, read, team, options.memory_budget)
         node, path = stored.root, tuple[Hashable, ...]()
         if options.subtree is not None:
             node, path = select(node, options.subtree, where)
@@ -74,22 +77,25 @@ def _own_trees(source: Source, item: Item) -> list[str]:
     return [each for each in source.kinds if each and each != items.item_of(each) == item]
 
 
-def _trees(found: Selection, options: LoadOptions, alone: bool) -> Iterator[StoredTree]:
-    """The item, or of an item that has a value for each process, those that are wanted."""
+def _trees(
+    found: Selection, options: LoadOptions, alone: bool
+) -> Iterator[Callable[[], StoredTree]]:
+    """What reads the item, or the wanted values of one that has a value for each process."""
     source, item = found.source, options.item
     if item and (own := _own_trees(source, item)):
         count = items.count_processes(own) or 0
         for index in choose_processes(source, item, count, options.process, alone):
-            yield source.read(found.choose(items.process_tree(item, index, count)))
+            name = found.choose(items.process_tree(item, index, count))
+            yield functools.partial(source.read, name)
     elif (item := found.choose(item)) and source.kinds[item] is Kind.PER_PROCESS:
         count = items.count_processes(source.file_names(item)) or 0
         for index in choose_processes(source, item, count, options.process, alone):
-            yield StoredTree(source.folder / item, source.state_of(item, index))
+            yield functools.partial(StoredTree, source.folder / item, source.state_of(item, index))
     elif options.process is None:
-        yield source.read(item)
+        yield functools.partial(source.read, item)
     else:
-        name = source.folder / (item or "")
-        raise InvalidArgumentError(f"{name} has one value for all processes; leave process= out")
+        where = source.folder / (item or "")
+        raise InvalidArgumentError(f"{where} has one value for all processes; leave process= out")
 
 
 def choose_processes(source: Source, item: Item, count: int, process: object, alone: bool) -> range:

@@ -25,7 +25,7 @@ from ckptfs.errors import InvalidArgumentError, TreeMismatchError, UnsupportedEr
 
 # Sharing must save more than this fraction of the checkpoint, and these bytes for each process.
 _LEAST_SAVED_FRACTION, _LEAST_SAVED_BYTES = 0.05, 4096
-_FRAMES_IN_THE_BUDGET = 32
+FRAMES_IN_THE_BUDGET = 32
 
 
 class _Offer(NamedTuple):
@@ -70,7 +70,7 @@ def agree(team: Team, orders: list[Order], budget: int) -> Terms | None:
     if verdict != "share":
         raise _refusal(team, wish, verdict, *details)
     insists, budget, staged, devices = details
-    exchange = Exchange(team, budget // (1 + staged) // _FRAMES_IN_THE_BUDGET)
+    exchange = Exchange(team, budget // (1 + staged) // FRAMES_IN_THE_BUDGET)
     if obstacle := exchange.obstacle():
         if not insists:
             return None
@@ -79,6 +79,11 @@ def agree(team: Team, orders: list[Order], budget: int) -> Terms | None:
         )
     fetcher = SharedFetcher(team, exchange, wish.stored)
     return Terms(wish.orders, fetcher, budget, staged, functools.partial(_most_bytes, devices))
+
+
+def is_worth_sharing(saved: int, once: int, processes: int) -> bool:
+    """Whether sparing the storage `saved` bytes pays, where the checkpoint has `once`."""
+    return saved > max(_LEAST_SAVED_FRACTION * once, _LEAST_SAVED_BYTES * processes)
 
 
 class _Wish:
@@ -153,7 +158,7 @@ def _judge(stored: list[StoredRef], sent: list[Any]) -> list[object]:
         return ["alone"]
     once = sum(ref.metadata.chunk_count * ref.metadata.chunk_bytes for ref in stored)
     saved = sum(offer.own_bytes for offer in offers) - once
-    if not insists and saved <= max(_LEAST_SAVED_FRACTION * once, _LEAST_SAVED_BYTES * len(offers)):
+    if not insists and not is_worth_sharing(saved, once, len(offers)):
         return ["alone"]
     budget, devices = min(o.budget for o in offers), max(o.devices for o in offers)
     return ["share", insists, budget, any(offer.is_staged for offer in offers), devices]

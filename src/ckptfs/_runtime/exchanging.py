@@ -108,6 +108,16 @@ class Exchange:
         self.spread((p, Parcel(array, array.dtype)) for p, array in enumerate(arrays))
         return [array.tobytes() for array in arrays]
 
+    def broadcast(self, messages: Sequence[bytes]) -> Sequence[bytes]:
+        """Gives every process the messages of process 0. None of them may be empty."""
+        sizes = self._team.decide(lambda _: list(map(len, messages)))
+        if is_sender := self._team.index == 0:
+            arrays = [np.frombuffer(message, np.uint8) for message in messages]
+        else:
+            arrays = [np.empty(size, np.uint8) for size in sizes]
+        self.spread((0, Parcel(array, array.dtype)) for array in arrays)
+        return messages if is_sender else [array.tobytes() for array in arrays]
+
     def spread(self, parcels: Iterable[tuple[int, Parcel]]) -> None:
         """Sends each parcel from its process to all others. All list them in the same order."""
         me, size, listed = self._team.index, self._team.size, list(parcels)

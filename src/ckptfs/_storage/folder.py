@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
+import contextvars
 import os
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
-from typing import Any, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 from ckptfs._storage import keys, layer
 from ckptfs._storage.base import Buffer, Capabilities, Entry, Parts, Storage
@@ -33,6 +35,19 @@ _LONGEST_RENAMED_NAME = 200  # Leaves room for a suffix in a file name of 255 by
 # so a refused one reads as nonsense, and the core handles it as it does on any other storage.
 _MARKER = "commit_success.txt"
 _UNREADABLE_MARKER = b"\0unreadable"
+
+_Reader: TypeAlias = Callable[[str, Callable[[], bytes]], bytes]
+_reader = contextvars.ContextVar[_Reader | None]("reader", default=None)
+
+
+@contextlib.contextmanager
+def reads_through(reader: _Reader) -> Iterator[None]:
+    """In the block, `reader` answers each `Folder.read`, given its range and URL, and the call."""
+    token = _reader.set(reader)
+    try:
+        yield
+    finally:
+        _reader.reset(token)
 
 
 class Folder:
@@ -95,7 +110,12 @@ class Folder:
 
     def read(self, name: str, offset: int = 0, length: int | None = None) -> bytes:
         key = self._key(name)
-        return bytes(self._call(name, lambda storage: storage.read(key, offset, length), Kind.READ))
+
+        def read() -> bytes:
+            return bytes(self._call(name, lambda s: s.read(key, offset, length), Kind.READ))
+
+        reader = _reader.get()
+        return reader(f"{offset} {length} {self / name}", read) if reader else read()
 
     def read_if_present(self, name: str) -> bytes | None:
         try:
