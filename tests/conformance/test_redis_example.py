@@ -16,6 +16,7 @@ import redis
 import ckptfs
 from ckptfs_conformance import ConformanceSuite
 from ckptfs_conformance.cli import main
+from tests.support.ports import free_port
 
 pytestmark = pytest.mark.servers
 
@@ -26,8 +27,7 @@ PASSWORD = "open-sesame"
 @pytest.fixture(scope="module")
 def port(tmp_path_factory):
     program = shutil.which("redis-server") or pytest.skip("redis-server is not on the PATH")
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        port = listener.getsockname()[1]
+    port = free_port()
     command = [program, "--bind", "127.0.0.1", "--port", str(port), "--save", ""]
     command += ["--requirepass", PASSWORD, "--dir", tmp_path_factory.mktemp("redis")]
     with subprocess.Popen(command, stdout=subprocess.DEVNULL) as server:

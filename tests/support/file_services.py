@@ -20,6 +20,8 @@ from dataclasses import dataclass
 import paramiko
 import pytest
 
+from tests.support.ports import free_port
+
 USER, PASSWORD = "tester", "s3cr/t p@ss"
 _QUOTED_LOGIN = "tester:s3cr%2Ft%20p%40ss"
 _STARTUP_SECONDS = 90
@@ -56,7 +58,7 @@ class Service:
 @contextlib.contextmanager
 def openssh(root):
     """OpenSSH's server, which lets in only a key that is made here."""
-    sshd, port = program("sshd"), _free_port()
+    sshd, port = program("sshd"), free_port()
     with tempfile.TemporaryDirectory() as folder:
         for name in ("host", "user"):
             key = paramiko.ECDSAKey.generate()
@@ -82,7 +84,7 @@ def openssh(root):
 
 @contextlib.contextmanager
 def rclone_sftp(root):
-    port = _free_port()
+    port = free_port()
     with tempfile.TemporaryDirectory() as folder:
         paramiko.ECDSAKey.generate().write_private_key_file(f"{folder}/host")
         keys = [f"--key={folder}/host", "--authorized-keys="]
@@ -92,7 +94,7 @@ def rclone_sftp(root):
 
 @contextlib.contextmanager
 def rclone_webdav(root):
-    port = _free_port()
+    port = free_port()
     with _rclone_serving("webdav", root, port):
         base_url = f"http://{_QUOTED_LOGIN}@127.0.0.1:{port}".replace("%", "%25")
         yield Service(root, "webdav://", f"base_url={base_url}", port)
@@ -100,7 +102,7 @@ def rclone_webdav(root):
 
 @contextlib.contextmanager
 def pyftpdlib(root, *unknown_commands, port=None):
-    port = port or _free_port()
+    port = port or free_port()
     command = [sys.executable, "-c", _FTP_SERVER, port, root, USER, PASSWORD, *unknown_commands]
     with _running(command, lambda: _listens(port)):
         yield Service(root, f"ftp://{_QUOTED_LOGIN}@127.0.0.1:{port}", "", port)
@@ -183,8 +185,3 @@ def _listens(port):
     with contextlib.suppress(OSError), socket.create_connection(("127.0.0.1", port), 5):
         return True
     return False
-
-
-def _free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]

@@ -2,10 +2,11 @@
 
 import os
 import pathlib
-import socket
 import subprocess
 import sys
 import textwrap
+
+from tests.support.ports import free_port
 
 REPOSITORY = pathlib.Path(__file__).parents[2]
 
@@ -50,8 +51,7 @@ def run_together(count, script, *arguments, devices=2, codes=None, setup=""):
 
     `setup` runs before JAX starts its backend, and knows that number as `index`.
     """
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        port = listener.getsockname()[1]
+    port = free_port()
     processes = [
         start_python(
             _JOIN.format(port=port, count=count, index=index, setup=setup)

@@ -16,6 +16,7 @@ import pytest
 
 from tests.support.file_server import FileServer
 from tests.support.gcs_server import GcsServer
+from tests.support.ports import free_port
 from tests.support.s3_proxy import S3Proxy
 
 S3_KEY, S3_SECRET = "testkey", "testsecret"
@@ -36,7 +37,7 @@ def gcs_url(gcs_server):
 
 @pytest.fixture(scope="session")
 def gcs_emulator_endpoint(tmp_path_factory):
-    port = _free_port()
+    port = free_port()
     command = [sys.executable, "-m", "gcp_storage_emulator", "start", "--in-memory"]
     command += ["--host=127.0.0.1", f"--port={port}", "--default-bucket=bucket"]
     with _running(command, port, "/", tmp_path_factory.mktemp("emulator")) as endpoint:
@@ -51,7 +52,7 @@ def gcs_emulator_url(gcs_emulator_endpoint):
 @pytest.fixture(scope="session")
 def s3_endpoint(tmp_path_factory):
     """moto, with one bucket, "bucket". The real servers below have the same."""
-    port, script = _free_port(), pathlib.Path(__file__).with_name("moto_server.py")
+    port, script = free_port(), pathlib.Path(__file__).with_name("moto_server.py")
     command = [sys.executable, "-P", str(script), str(port)]
     with _running(command, port, "/", tmp_path_factory.mktemp("moto")) as endpoint:
         boto_client(endpoint).create_bucket(Bucket="bucket")
@@ -60,7 +61,7 @@ def s3_endpoint(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def minio_endpoint(tmp_path_factory):
-    port, directory = _free_port(), tmp_path_factory.mktemp("minio")
+    port, directory = free_port(), tmp_path_factory.mktemp("minio")
     command = [_program("minio"), "server", "--quiet", f"--address=127.0.0.1:{port}"]
     command += ["--certs-dir=certs", "data"]
     settings = {
@@ -77,7 +78,7 @@ def minio_endpoint(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def rclone_s3_endpoint(tmp_path_factory):
-    port, directory = _free_port(), tmp_path_factory.mktemp("rclone-s3")
+    port, directory = free_port(), tmp_path_factory.mktemp("rclone-s3")
     (directory / "data" / "bucket").mkdir(parents=True)
     command = [_program("rclone"), "serve", "s3", "data", f"--addr=127.0.0.1:{port}"]
     command += [f"--auth-key={S3_KEY},{S3_SECRET}", "--config=rclone.conf", "--cache-dir=cache"]
@@ -97,7 +98,7 @@ def seaweedfs_endpoint(tmp_path_factory):
     command += ["-filer.localSocket=filer.sock", "-s3.localSocket=s3.sock"]
     services = ("s3", "master", "volume", "filer")
     names = [f"{service}.{kind}" for service in services for kind in ("port", "port.grpc")]
-    ports = dict(zip(names, _free_ports(len(names)), strict=True))
+    ports = {name: free_port() for name in names}
     command += [f"-{name}={port}" for name, port in ports.items()]
     with _running(command, ports["s3.port"], "/healthz", directory) as endpoint:
         boto_client(endpoint).create_bucket(Bucket="bucket")
@@ -109,7 +110,7 @@ def azurite_endpoint(tmp_path_factory):
     """Azurite, with one account, which has one container, "bucket"."""
     from azure.storage.blob import BlobServiceClient
 
-    port, directory = _free_port(), tmp_path_factory.mktemp("azurite")
+    port, directory = free_port(), tmp_path_factory.mktemp("azurite")
     command = [_program("azurite-blob"), "--blobHost", "127.0.0.1", "--blobPort", str(port)]
     command += ["--disableTelemetry", "--skipApiVersionCheck", "--silent", "--inMemoryPersistence"]
     accounts = f"{AZURE_ACCOUNT}:{AZURE_KEY}"
@@ -185,18 +186,6 @@ def boto_client(endpoint):
 
 def _program(name):
     return shutil.which(name) or pytest.skip(f"{name} is not on the PATH")
-
-
-def _free_port():
-    return _free_ports(1)[0]
-
-
-def _free_ports(count):
-    with contextlib.ExitStack() as held:
-        listeners = [
-            held.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)
-        ]
-        return [listener.getsockname()[1] for listener in listeners]
 
 
 @contextlib.contextmanager

@@ -8,7 +8,6 @@ import collections
 import concurrent.futures
 import contextlib
 import contextvars
-import socket
 import subprocess
 import sys
 import threading
@@ -19,6 +18,7 @@ from jax._src.lib import _jax
 
 from ckptfs._manager import roll_call
 from ckptfs._runtime import group, internals
+from tests.support.ports import free_port
 
 _SERVE = """
 import sys
@@ -33,8 +33,7 @@ _me = contextvars.ContextVar("me", default=0)
 @contextlib.contextmanager
 def coordination_service():
     """Gives a connected client, and the id of the service's process."""
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        address = f"127.0.0.1:{listener.getsockname()[1]}"
+    address = f"127.0.0.1:{free_port()}"
     command = [sys.executable, "-c", _SERVE, address]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as server:
         server.stdout.readline()
