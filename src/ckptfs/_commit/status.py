@@ -19,6 +19,7 @@ from ckptfs.errors import (
     StorageError,
 )
 
+_ENCRYPTED_START = bytes([40])
 _MANIFEST_HEAD_BYTES = 64  # Ours begins to name its index within these, and is longer.
 
 
@@ -30,7 +31,7 @@ class State(enum.Enum):
     UNFINISHED = "unfinished"
     """A save or a deletion that is under way, or was cut short."""
     DAMAGED = "damaged"
-    """Committed, but the marker is unreadable or from a later format."""
+    """Committed, but the marker is unreadable, encrypted or from a later format."""
     OTHER = "other"
 
 
@@ -62,6 +63,9 @@ def inspect(folder: Folder) -> Status:
     except CheckpointError as error:
         return Status(State.DAMAGED, marker, error=error)
     children = foreign.visible(folder)
+    if marker and _looks_encrypted(folder, marker):
+        problem = f"{folder} looks encrypted. Put 'encrypt+' before its scheme, and give the key"
+        return Status(State.DAMAGED, marker, children=children, error=CheckpointError(problem))
     state = (_without_marker if marker is None else _with_other_marker)(folder, children)
     if state is not State.ABSENT and folder.read_if_present(names.MARKER) != marker:
         return inspect(folder)  # A commit or a deletion came between the two looks.
@@ -110,6 +114,11 @@ def _with_other_marker(folder: Folder, children: Collection[str]) -> State:
     if foreign.is_checkpoint(folder, children):
         return State.COMMITTED
     return State.DAMAGED if names.attempts_with(names.RECORD, children) else State.OTHER
+
+
+def _looks_encrypted(folder: Folder, marker: bytes) -> bool:
+    """The layer `encrypt` begins each object with its header's length, as none of ours begins."""
+    return marker[:1] == _ENCRYPTED_START == foreign.peek(folder, names.CHECKPOINT_METADATA, 1)
 
 
 def _without_marker(folder: Folder, children: Collection[str]) -> State:
