@@ -147,6 +147,91 @@ def test_a_forgotten_note_does_not_undo_a_later_job(manager, bucket, tmp_path):
     assert bucket.versions() == {1: 1, 2: 2, 3: 3}
 
 
+def elsewhere_after(bucket, tmp_path, steps, rewind=None):
+    """The run goes on through other fast storage."""
+    run = plain(tmp_path / "elsewhere", mirror=ckptfs.Mirror(bucket / "run"))
+    run.resume(None)
+    if rewind is not None:
+        run.rewind(rewind)
+    train(run, steps, offset=10)
+    return bucket.versions()
+
+
+@pytest.mark.parametrize("name", ["rewind", "delete"])
+@pytest.mark.parametrize("rewind", [None, 1])
+def test_a_replaced_job_leaves_no_note_for_a_later_one(manager, bucket, tmp_path, name, rewind):
+    old = train(manager(), [1, 2, 3])
+    expected = elsewhere_after(bucket, tmp_path, [2, 3] if rewind else [4], rewind)
+    CHANGES[name][0](old)
+    old.close()
+    with pytest.raises(ckptfs.SupersededError):
+        old.rewind(0)
+    with contextlib.suppress(ckptfs.SupersededError), manager() as run:
+        run.resume(None)
+    assert bucket.versions() == expected
+
+
+@pytest.mark.parametrize("step", [1, 2])
+def test_a_rewind_takes_no_step_that_its_job_never_saw(manager, bucket, tmp_path, caplog, step):
+    train(manager(), [1, 2])
+    expected = elsewhere_after(bucket, tmp_path, [3, 4])
+    bucket.is_away = True
+    with manager() as run:
+        with pytest.warns(UserWarning, match="cannot reach"):
+            assert resumed(run) == (3, 2)
+        run.rewind(step)
+        bucket.is_away = False
+    assert bucket.versions() == expected and f"rewind({step}) is not carried out" in caplog.text
+    run.rewind(step)
+    run.close()
+    assert bucket.run().steps() == [1, 2][:step]
+
+
+def test_a_rewind_in_an_outage_covers_the_steps_given_up_before(manager, bucket, fast):
+    train(manager(), [1, 2, 3, 4])
+    for change in (lambda run: run.delete(4), lambda run: run.rewind(2), lambda run: run.rewind(1)):
+        with plain(fast) as run:
+            change(run)
+    with manager() as run:
+        assert resumed(run) == (2, 1)
+    assert bucket.versions() == {1: 1}
+
+
+def test_a_step_resumed_in_an_outage_is_checked_against_rewinds_later(manager, bucket, tmp_path):
+    train(manager(), [1, 2, 3])
+    expected = elsewhere_after(bucket, tmp_path, [2], rewind=1)
+    bucket.is_away, run = True, manager()
+    with pytest.warns(UserWarning, match="cannot reach"):
+        assert resumed(run) == (4, 3)
+    run.save(4, version(4))
+    bucket.is_away = False
+    run.close()
+    with pytest.raises(ckptfs.SupersededError, match=r"rewind\(1\)"):
+        run.save(5, version(5))
+    assert bucket.versions() == expected
+
+
+@pytest.mark.parametrize("name", CHANGES)
+def test_another_close_catches_up(manager, bucket, caplog, name):
+    change, expected = CHANGES[name]
+    run, bucket.is_away = train(manager(), [1, 2, 3]), True
+    change(run)
+    for tries in (1, 2):
+        run.close()
+        assert caplog.text.count("NOT UP TO DATE") == tries
+    bucket.is_away = False
+    run.close()
+    assert bucket.versions() == expected
+
+
+def test_a_step_that_only_the_mirror_has_can_be_overwritten(manager, bucket):
+    with train(manager(keep_last=1), [1, 2, 3]) as run:
+        with pytest.raises(ckptfs.InvalidArgumentError, match="already at step 3"):
+            run.save(0, version(7), overwrite=True)
+        run.save(1, version(7), overwrite=True)
+    assert bucket.versions() == {1: 7, 2: 2, 3: 3}
+
+
 def test_a_rewind_overtakes_a_copy(manager, bucket):
     with train(manager(), [1]) as run:
         bucket.is_open.clear()

@@ -13,7 +13,7 @@ import ckptfs
 from ckptfs._manager.mirroring import mirror_relay, watched
 from ckptfs.testing import StorageWrapper
 from tests.manager.mirrors import Bucket, plain, resumed, spoil, train
-from tests.support.backends import FiveMethods
+from tests.support.backends import FiveMethods, files
 from tests.support.trees import version, which_version
 
 pytestmark = pytest.mark.usefixtures("no_clocks")
@@ -212,3 +212,16 @@ def test_follow_yields_each_step_once_from_whichever_place_has_it(manager):
             seen.append(which_version(evaluator.load(step)))
             train(trainer, [3, 4, 5, 6, 7] if step == 2 else [])
     assert seen == [2, 4, 6, 7]
+
+
+def test_a_mirror_opened_without_its_key_is_left_alone(fast, tmp_path, caplog):
+    encrypted = ckptfs.locate(f"encrypt+file://{tmp_path}/bucket", encrypt_key=bytes(32))
+    train(plain(fast, mirror=ckptfs.Mirror(encrypted)), [1, 2])
+    before = files(ckptfs.locate(tmp_path / "bucket"))
+    run = plain(fast, mirror=ckptfs.Mirror(tmp_path / "bucket"))
+    with pytest.raises(ckptfs.CheckpointError, match="looks encrypted"):
+        run.resume(None)
+    train(run, [3])
+    with pytest.raises(ckptfs.CheckpointError, match="looks encrypted"):
+        plain(tmp_path / "bucket").resume(None, fallback=True)
+    assert files(ckptfs.locate(tmp_path / "bucket")) == before and "looks encrypted" in caplog.text

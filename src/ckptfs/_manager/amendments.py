@@ -32,7 +32,7 @@ class Change(enum.StrEnum):
     METRICS = "metrics"
 
 
-_NAME = re.compile(rf"([0-9]+)\.[0-9a-f]+\.({'|'.join(Change)})\.(-?[0-9]+)")
+_NAME = re.compile(rf"([0-9]+)\.[0-9a-f]+\.({'|'.join(Change)})\.(-?[0-9]+)(?:\.(-?[0-9]+))?")
 
 
 class Amendment(NamedTuple):
@@ -40,6 +40,8 @@ class Amendment(NamedTuple):
     time: float
     change: Change
     step: int
+    last: int
+    """The highest step that it was meant for. That of a rewind is the last that its maker knew."""
 
     def voids(self, step: int) -> bool:
         """Whether the mirror's copy of a step is of something that the run has given up."""
@@ -52,7 +54,10 @@ def notes_in(folder: Folder, listing: Listing) -> list[Amendment]:
     """Oldest first. The listing is that of the folder's run."""
     found = folder.children() if f"{folder.name}/" in listing.children else set()
     matches = filter(None, map(_NAME.fullmatch, sorted(found)))
-    return [Amendment(m[0], int(m[1]) / 1e6, Change(m[2]), int(m[3])) for m in matches]
+    return [
+        Amendment(m[0], int(m[1]) / 1e6, Change(m[2]), int(m[3]), int(m[4] or m[3]))
+        for m in matches
+    ]
 
 
 class Amendments:
@@ -60,20 +65,27 @@ class Amendments:
         """A manager without a mirror leaves notes only in a run that others have mirrored."""
         self._folder, self._tenure, self._has_mirror = run.root / _FOLDER, tenure, has_mirror
         self._lock = ProcessLocal(threading.RLock)
+        self._own: set[str] = set()
 
     @contextlib.contextmanager
-    def making(self, change: Change, step: int) -> Iterator[None]:
+    def making(self, change: Change, step: int, last: int | None = None) -> Iterator[None]:
         """Surrounds a change to the run."""
         with self._lock.get():
-            self.add(change, step)
+            self.add(change, step, last=last)
             yield
 
     def add(
-        self, change: Change, step: int, metrics: Mapping[str, JsonValue] | None = None
+        self,
+        change: Change,
+        step: int,
+        metrics: Mapping[str, JsonValue] | None = None,
+        last: int | None = None,
     ) -> None:
         if self._has_mirror or self._tenure.has_mirror():
             self._folder.require_writable()
             name = f"{round(self._tenure.now() * 1e6):018}.{names.new_attempt()}.{change}.{step}"
+            name += "" if last is None else f".{last}"
+            self._own.add(name)
             self._folder.write(name, b"" if metrics is None else to_json(metrics))
 
     def carry_over(self, amendment: Amendment) -> None:
@@ -94,4 +106,10 @@ class Amendments:
             return dict(expect(json.loads(self._folder.read(amendment.name)), dict))
 
     def remove(self, amendments: Iterable[Amendment]) -> None:
-        self._folder.delete(*(each.name for each in amendments))
+        gone = {each.name for each in amendments}
+        self._folder.delete(*sorted(gone))
+        self._own -= gone
+
+    def withdraw_own(self, amendments: Iterable[Amendment]) -> None:
+        """Keeps a later manager from doing to the mirror what this one has no right to."""
+        self.remove(each for each in amendments if each.name in self._own)

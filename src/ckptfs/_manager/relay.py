@@ -1,4 +1,4 @@
-"""What a manager tells its mirror, and asks of it. None of this touches the mirror's storage."""
+"""What a manager tells its mirror, and asks of it. Only a rewind may touch its storage."""
 
 from typing import Any, TypeAlias
 
@@ -23,6 +23,18 @@ class Relay:
     def note_for_step(self, step: int) -> dict[str, JsonValue]:
         """What to record of the step's writer."""
         return {}
+
+    def holds(self, listing: Listing, step: int) -> bool:
+        """On the leader: whether the mirror is known to have a step."""
+        return False
+
+    def admit_removal(self) -> None:
+        """On the leader, before a deletion or a rewind: raises if the mirror has another owner."""
+
+    def last_step(self, listing: Listing) -> int:
+        """On the leader, before a rewind: the highest step that either place is known to have."""
+        noted = (note.last for note in self.amendments.pending(listing))
+        return max([-1, *listing.numbers.values(), *noted])
 
     def admit(self, listing: Listing, step: int, overwrite: bool, is_stored: bool) -> Ticket:
         """On the leader, before a save: raises if the mirror is known to forbid it."""

@@ -96,14 +96,17 @@ class Keeper:
 
     def rewind(self, step: int) -> None:
         later = {each.number: each.folder for each in self.run.steps() if each.number > step}
-        self._remove(Change.REWIND, step, later)
+        self._remove(Change.REWIND, step, later, self.relay.last_step(self.run.survey()))
         self.reopen(self.run.survey(), step, math.inf)
 
-    def _remove(self, change: Change, step: int, chosen: dict[int, Folder]) -> None:
+    def _remove(
+        self, change: Change, step: int, chosen: dict[int, Folder], last: int | None = None
+    ) -> None:
         self.tenure.check_if_writer(self.run.survey())
+        self.relay.admit_removal()
         for folder in chosen.values():
             check_deletable(folder)
-        with self.relay.amendments.making(change, step):
+        with self.relay.amendments.making(change, step, last):
             for number, folder in reversed(chosen.items()):
                 self.run.forget(folder.name)
                 self.deleted.add(number)
@@ -138,7 +141,7 @@ class Keeper:
                     return name
             elif number not in damaged:
                 latest = number
-        if latest is not None:
+        if latest is not None and not (overwrite and self.relay.holds(listing, step)):
             raise InvalidArgumentError(
                 f"cannot save step {step}: {run.root} is already at step {latest}. To go back, "
                 f"first call rewind({step - 1}), which deletes the later steps"

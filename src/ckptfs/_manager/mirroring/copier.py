@@ -33,6 +33,7 @@ from ckptfs.errors import (
     LockedError,
     NotFoundError,
     PermissionDeniedError,
+    SupersededError,
 )
 
 _log = logging.getLogger("ckptfs")
@@ -59,6 +60,8 @@ class Copier:
         """Due steps that this manager has saved, and neither copied nor passed over."""
         self.new_steps: set[tuple[int, bool]] = set()
         """Those saved since the last round, with their `overwrite`. The mirror must be behind."""
+        self.unchecked: tuple[Step, float] | None = None
+        """The step that was resumed while the mirror was out of reach, and when it was saved."""
         self._in_hand: frozenset[int] = frozenset()
         self._unfit: set[tuple[int, bytes | None]] = set()
         """The steps that a copy found damaged, with their markers."""
@@ -115,9 +118,9 @@ class Copier:
             listing = own.run.survey()
             amendments, new_steps = self._amendments.pending(listing), set(self.new_steps)
         own.tenure.check_if_writer(listing)
-        shelf.keeper.tenure.check_if_writer(theirs)
+        self._confirm_tenure(theirs, amendments)
+        self._drop_void(amendments)
         self._refuse_another_run(new_steps, amendments)
-        self._amendments.remove(set(amendments).difference(shelf.in_force(amendments)))
         amendments = shelf.in_force(amendments)
         if copy:
             try:
@@ -202,6 +205,27 @@ class Copier:
         return self._own.run.counts(step) and not (
             is_unfit or step.number in self._own.damage.steps
         )
+
+    def _confirm_tenure(self, theirs: Listing, amendments: list[Amendment]) -> None:
+        """Raises if the run has gone on through other fast storage, which never saw the notes."""
+        try:
+            self._shelf.keeper.tenure.check_if_writer(theirs)
+            if unchecked := self.unchecked:
+                self._shelf.refuse_if_rewound(*unchecked)
+                self.unchecked = None
+        except SupersededError:
+            self._amendments.withdraw_own(amendments)
+            raise
+
+    def _drop_void(self, amendments: list[Amendment]) -> None:
+        void = set(amendments).difference(self._shelf.in_force(amendments))
+        for note in (each for each in void if each.change is Change.REWIND):
+            _log.error(
+                "rewind(%d) is not carried out in the mirror %s, which has steps that the job that "
+                "called it did not know of. Call it again to delete them",
+                *(note.step, self._shelf),
+            )
+        self._amendments.remove(void)
 
     def _refuse_another_run(
         self, steps: set[tuple[int, bool]], amendments: list[Amendment]

@@ -8,6 +8,7 @@ import traceback
 from dataclasses import replace
 from typing import Any
 
+from ckptfs._commit.steps import Step
 from ckptfs._manager.amendments import Amendments
 from ckptfs._manager.calls import Calls
 from ckptfs._manager.mirroring.copier import Copier, OvertakenError
@@ -20,6 +21,7 @@ from ckptfs._manager.mirroring.watched import Watcher
 from ckptfs._manager.relay import Relay, Ticket
 from ckptfs._manager.run import Listing
 from ckptfs._manager.saving import Keeper
+from ckptfs._manager.tenure import saved_at
 from ckptfs._model.documents import JsonValue
 from ckptfs._runtime.group import Group
 from ckptfs._storage import events
@@ -31,6 +33,7 @@ from ckptfs.errors import (
     CkptfsError,
     InvalidArgumentError,
     ProcessError,
+    StorageError,
     SupersededError,
 )
 
@@ -56,7 +59,7 @@ class MirrorRelay(Relay):
         """That of the copy under way."""
         self.is_training = False
         """Whether a loop may be running, which is not to wait for the mirror."""
-        self._has_spared = self._was_raised = False
+        self._has_spared = self._was_raised = self._has_given_up = self._closed_behind = False
         self._failure: Exception | None = None
         self._last_warning = -math.inf
         self._refusal: CkptfsError | None = None
@@ -69,6 +72,19 @@ class MirrorRelay(Relay):
     def note_for_step(self, step: int) -> dict[str, JsonValue]:
         self.is_training = True
         return {"mirror": "urgent" if step in self._copier.urgent else "usual"}
+
+    def holds(self, listing: Listing, step: int) -> bool:
+        return step in self._copier.held(self.amendments.pending(listing))
+
+    def admit_removal(self) -> None:
+        if isinstance(self._refusal, SupersededError):
+            self._refuse(self._refusal)
+
+    def last_step(self, listing: Listing) -> int:
+        if not self.is_training:
+            with contextlib.suppress(StorageError):
+                self.shelf.survey(is_optional=True)
+        return max([super().last_step(listing), *self.shelf.steps])
 
     def admit(self, listing: Listing, step: int, overwrite: bool, is_stored: bool) -> Ticket:
         if self._refusal:
@@ -122,6 +138,11 @@ class MirrorRelay(Relay):
     def start_afresh(self) -> None:
         """On the leader, once `resume` has chosen the newest step of both runs."""
         self._copier.new_steps.clear()
+        self._copier.unchecked = None
+
+    def start_blindly(self, step: Step) -> None:
+        """On the leader, once `resume` has chosen a step without hearing from the mirror."""
+        self._copier.unchecked = step, saved_at(step)
 
     def nudge(self) -> None:
         self._courier.get().wake()
@@ -131,7 +152,10 @@ class MirrorRelay(Relay):
 
     def close(self) -> None:
         self.is_training = False
+        if self._closed_behind and (crew := self._crew.get()).is_leader:
+            self._call(crew.issue(), Group())  # Alone, since closing is no joint call.
         self.wait()
+        self._closed_behind = self._has_given_up
         if self._has_spared:
             with self._calls.observed():
                 self._own.expire("", self.spared)
@@ -159,6 +183,7 @@ class MirrorRelay(Relay):
         raise type(refusal)(str(refusal))
 
     def _call(self, ticket: Ticket, group: Group) -> None:
+        self._has_given_up = self._closed_behind = False
         self._crew.get().take(ticket, group)
         if self._hurried is not None:
             self._crew.get().rush(self._hurried)
@@ -242,10 +267,11 @@ class MirrorRelay(Relay):
             )
 
     def _give_up(self) -> None:
+        self._has_given_up = True
         crew, steps = self._crew.get(), sorted(self.shelf.steps)
         _log.error(
-            "stopped waiting for the mirror %s, which is NOT UP TO DATE (%s): %s. The next manager "
-            "that resumes %s catches it up",
+            "stopped waiting for the mirror %s, which is NOT UP TO DATE (%s): %s. Another close, "
+            "or the next manager that resumes %s, catches it up",
             self.shelf,
             f"its last known step is {steps[-1]}" if steps else "it has no known step",
             self._failure or "it has stalled, or the wait was interrupted",

@@ -20,7 +20,6 @@ from ckptfs._manager.mirroring.settings import Mirror
 from ckptfs._manager.retention import Best, ranked
 from ckptfs._manager.run import Run
 from ckptfs._manager.saving import Keeper
-from ckptfs._manager.tenure import saved_at
 from ckptfs._manager.tiers import Passed, Search, Tiers
 from ckptfs._model.documents import JsonValue
 from ckptfs._runtime.group import Group
@@ -33,7 +32,6 @@ from ckptfs.errors import (
     InvalidArgumentError,
     NotFoundError,
     StorageError,
-    SupersededError,
 )
 
 T = TypeVar("T")
@@ -62,9 +60,8 @@ class MirroredTiers(Tiers):
         self._shelf.damage.note(passed_over if tier else None)
 
     def latest(self, search: Search, passed: Passed) -> tuple[int, Step] | None:
-        chosen = self._newest(search, passed)
-        if chosen and self._shelf.sight:
-            self._refuse_if_rewound(*chosen, self._shelf.sight.rewinds)
+        if chosen := self._newest(search, passed):
+            self._shelf.refuse_if_rewound(chosen[1], tier=chosen[0])
         return chosen
 
     def may_pass_over(self, search: Search, tier: int, number: int) -> bool:
@@ -147,7 +144,9 @@ class MirroredTiers(Tiers):
         if sight := self._shelf.sight:
             times = [each.since for each in sight.writers] + [each.time for each in sight.rewinds]
             self.keeper.tenure.take_over(times)
-        if not self._is_out_of_reach:
+        if self._is_out_of_reach:
+            self._relay.start_blindly(self.run().step(step))
+        else:
             self._relay.start_afresh()
 
     def resumed(self, group: Group) -> None:
@@ -205,18 +204,6 @@ class MirroredTiers(Tiers):
             warn(f"cannot reach the mirror {self._shelf}, {consequence}: {error}")
             return False
         return True
-
-    def _refuse_if_rewound(self, tier: int, step: Step, rewinds: list[Amendment]) -> None:
-        """It may be the last copy of what the user wants back, so only the user may remove it."""
-        notes = [note for note in rewinds if note.voids(step.number)]
-        if notes and saved_at(step) < (note := notes[-1]).time:
-            remedy = f"remove the folders of the steps after {note.step} from {self.run().root}"
-            remedy = f"call rewind({note.step}) again" if tier else remedy
-            raise SupersededError(
-                f"{step.folder} was given up by a later rewind({note.step}), which has reached the "
-                f"mirror but not that step. To go on without it, {remedy}. To go on from it, "
-                f"remove {self._shelf.rewinds / note.name}"
-            )
 
     def _with_mirrored(self, find_own: Callable[[], set[int]]) -> set[int]:
         try:

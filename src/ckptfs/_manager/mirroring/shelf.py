@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from ckptfs._commit.status import State
+from ckptfs._commit.steps import Step
 from ckptfs._manager import run_metadata
 from ckptfs._manager.amendments import Amendment, Change, notes_in
 from ckptfs._manager.damage import Damage
@@ -15,13 +16,13 @@ from ckptfs._manager.mirroring.watched import WatchedFolder, Watcher
 from ckptfs._manager.retention import Retention, StepInfo
 from ckptfs._manager.run import Listing, Run
 from ckptfs._manager.saving import Keeper
-from ckptfs._manager.tenure import Writer, last_resumed
+from ckptfs._manager.tenure import Writer, last_resumed, saved_at
 from ckptfs._storage.base import Storage
 from ckptfs._storage.folder import Folder
 from ckptfs._storage.forks import ProcessLocal
 from ckptfs._storage.location import Location, Where, locate, release
 from ckptfs._storage.url import is_url, parse_url
-from ckptfs.errors import CorruptCheckpointError
+from ckptfs.errors import CorruptCheckpointError, SupersededError
 
 
 class Sight(NamedTuple):
@@ -96,9 +97,31 @@ class Shelf:
         return self.sight is None or any(map(is_meant, self.steps))
 
     def in_force(self, amendments: list[Amendment]) -> list[Amendment]:
-        """A job that resumed later, and never saw a note, has gone on from the steps it voids."""
+        """A note lapses if the run has gone on in ignorance of it, or it of the run.
+
+        So it does when a job has resumed since, and a rewind also when there is a step above all
+        that its maker knew.
+        """
         resumed = last_resumed(self.sight.writers if self.sight else [])
-        return [each for each in amendments if each.time > resumed]
+        latest = max(self.steps, default=-1)
+        return [
+            each
+            for each in amendments
+            if each.time > resumed and (each.change is not Change.REWIND or each.last >= latest)
+        ]
+
+    def refuse_if_rewound(self, step: Step, saved: float | None = None, tier: int = 0) -> None:
+        """It may be the last copy of what the user wants back, so only the user may remove it."""
+        rewinds = self.sight.rewinds if self.sight else []
+        notes = [note for note in rewinds if note.voids(step.number)]
+        if notes and (saved or saved_at(step)) < (note := notes[-1]).time:
+            remedy = f"remove the folders of the steps after {note.step} from {self._own.run.root}"
+            remedy = f"call rewind({note.step}) again" if tier else remedy
+            raise SupersededError(
+                f"{step.folder} was given up by a later rewind({note.step}), which has reached the "
+                f"mirror but not that step. To go on without it, {remedy}. To go on from it, "
+                f"remove {self.rewinds / note.name}"
+            )
 
     def standing(self, amendments: list[Amendment]) -> set[int]:
         """The known steps that no note has voided."""
@@ -124,6 +147,9 @@ class Shelf:
         listing = run.survey()
         new = [name for name, number in listing.folders.items() if number not in known]
         found = run.root.map(functools.partial(run.look, listing), new)
+        for error in filter(None, (step.status.error for step in found)):
+            if not isinstance(error, CorruptCheckpointError):
+                raise error  # The step may be sound, and as a damaged one it would be replaced.
         steps = known.intersection(listing.folders.values()).union(
             step.number for step in found if run.counts(step)
         )
