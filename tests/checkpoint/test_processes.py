@@ -108,6 +108,8 @@ def test_save_on_four_and_load_on_two_and_one(places, tmp_path):
 
 def test_one_process_goes_wrong(places):
     script = """
+        import collections
+
         def report(name, call):
             print(json.dumps([name, outcome(call)]))
 
@@ -122,6 +124,11 @@ def test_one_process_goes_wrong(places):
                 report(f"disk {number} {culprit}", ckptfs.save_async(full / "x", good).result)
         root = roots[0]
         report("place", lambda: ckptfs.save(root / f"x{me}", good))
+        backwards = -1 if me else 1
+        for name, make in {"sharded": spread, "local": jnp.asarray, "host": np.asarray}.items():
+            pairs = [("a", make(VALUES)), ("b", make(VALUES + 1))][::backwards]
+            tree = collections.OrderedDict(pairs + [("w", good["w"])] * (name != "local"))
+            report(f"order {name}", lambda: ckptfs.save(root / name, tree))
         report("memory", lambda: ckptfs.save("memory://a/x", good))
         if me == 1:
             report("part", lambda: ckptfs.save(root / "x", good, alone=True))
@@ -140,13 +147,19 @@ def test_one_process_goes_wrong(places):
             assert all("injected fault" in report[f"disk {n} {culprit}"] for culprit in (0, 1))
         assert "same place" in report["place"] and "not shared" in report["memory"]
         assert report["exists"].startswith("AlreadyExistsError")
+        assert report["order sharded"].startswith("TreeMismatchError")
+        assert "in different orders" in report["order sharded"]
+    for name in ("local", "host"):  # Process 0 writes these alone, so their order does not matter.
+        loaded = ckptfs.load(f"{places[0]}/{name}", {"a": VALUES, "b": VALUES}, partial=True)
+        np.testing.assert_array_equal([loaded["a"], loaded["b"]], [VALUES, VALUES + 1])
     assert (
         "process 1 failed" in reports[0]["leaf 0"] and "process 1 failed" in reports[0]["disk 0 1"]
     )
     assert "process 0 failed" in reports[1]["disk 1 0"]
     assert "process 1 did not join" in reports[0]["absent"]
     assert "cannot be saved alone" in reports[1]["part"]
-    assert {name.split("/")[0] for name in files(ckptfs.locate(places[0]))} == {"alone", "after"}
+    saved = {name.split("/")[0] for name in files(ckptfs.locate(places[0]))}
+    assert saved == {"alone", "after", "local", "host"}
     assert files(ckptfs.locate(places[1])) == {}
     np.testing.assert_array_equal(ckptfs.load(places[0] + "/alone", as_numpy=True)["w"], VALUES)
 

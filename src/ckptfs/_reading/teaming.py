@@ -178,8 +178,8 @@ def _refusal(team: Team, wish: _Wish, difference: str, odd: int) -> Exception:
     where = wish.stored[0].source.folder if wish.stored else "the tree"
     if difference == "version":
         return DifferentCheckpointsError(
-            f"{where}: process {odd} sees another checkpoint than process 0, or it was replaced "
-            "just now. To read together, all must use the same place, on storage that they share"
+            f"{where}: process {odd} sees another checkpoint or item than process 0, or it was "
+            "replaced just now. To read together, all must ask for the same, on shared storage"
         )
 
     def first_difference(outlines: list[list[str]]) -> list[str]:

@@ -8,6 +8,7 @@ from collections.abc import Collection, Iterator
 from ckptfs._commit import names
 from ckptfs._commit.attempt import Ticket
 from ckptfs._formats.base import METRICS_ITEM
+from ckptfs._formats.native.plan import Skeleton, once_for_each_skeleton
 from ckptfs._formats.native.tree_json import encode_tree
 from ckptfs._model.documents import to_json
 from ckptfs._model.tree import ArrayLeaf, Node, Path, describe, leaves
@@ -29,14 +30,9 @@ def agree_on_plan(plan: SavePlan, group: Group) -> None:
     """Raises if the trees or the items differ, and warns if only plain values do."""
     if group.size == 1:
         return
-    if difference := _compare(dict.fromkeys(_outline(plan), ""), group):
-        odd, ours, theirs = difference
-        lines = [f"process 0 has {line}" for line in ours[:10]]
-        lines += [f"process {odd} has {line}" for line in theirs[:10]]
-        raise TreeMismatchError(
-            f"cannot save to {plan.folder}: process {odd} passed a different tree than process 0: "
-            + "; ".join(lines)
-        )
+    outline = dict.fromkeys(_outline(plan), "")
+    if _compare(outline | {"order": _order(plan)}, group):
+        _refuse_other_trees(plan, outline, group)
     values = {name: value for name, value in _plain_values(plan) if name not in _warned_of}
     if difference := _compare(values, group):
         odd, ours, theirs = difference
@@ -47,6 +43,34 @@ def agree_on_plan(plan: SavePlan, group: Group) -> None:
                 "saved; ckptfs.PerProcess saves each process's own",
                 *(plan.folder, odd, ", ".join(differing[:50])),
             )
+
+
+def _refuse_other_trees(plan: SavePlan, outline: dict[str, str], group: Group) -> None:
+    if difference := _compare(outline, group):
+        odd, ours, theirs = difference
+        lines = [f"process 0 has {line}" for line in ours[:10]]
+        lines += [f"process {odd} has {line}" for line in theirs[:10]]
+        raise TreeMismatchError(
+            f"cannot save to {plan.folder}: process {odd} passed a different tree than process 0: "
+            + "; ".join(lines)
+        )
+    # The order is of no account if process 0 writes everything.
+    if group.decide(any, any(plan.values[name].share.spanning for name in plan.trees)):
+        raise TreeMismatchError(
+            f"cannot save to {plan.folder}: the processes have the same leaves, but in different "
+            "orders. Fill an OrderedDict, or any other node that keeps its order, alike on all"
+        )
+
+
+def _order(plan: SavePlan) -> str:
+    """The processes tell each other of chunks by their rows, which follow the leaves' order."""
+    return " ".join(_rows(plan.trees[name].skeleton) for name in sorted(plan.trees))
+
+
+@once_for_each_skeleton
+def _rows(tree: Skeleton) -> str:
+    rows = [(describe(leaf.path), leaf.first_chunk) for leaf in tree.arrays if leaf.type.is_jax]
+    return hashlib.sha256(repr(rows).encode()).hexdigest()
 
 
 def _compare(entries: dict[str, str], group: Group) -> tuple[int, list[str], list[str]] | None:
