@@ -11,7 +11,7 @@ import pytest
 
 import ckptfs
 from ckptfs._manager.mirroring import mirror_relay, watched
-from ckptfs.testing import StorageWrapper
+from ckptfs.testing import FaultyStorage, StorageWrapper
 from tests.manager.mirrors import Bucket, plain, resumed, spoil, train
 from tests.support.backends import FiveMethods, files
 from tests.support.trees import version, which_version
@@ -82,6 +82,19 @@ def test_only_the_same_step_stands_in_for_one_whose_data_cannot_be_read(bucket):
     train(run, [3])
     with pytest.raises(ckptfs.StorageError, match="input/output"):
         reader.resume(None)
+
+
+@pytest.mark.parametrize("error", [ckptfs.StorageError, ckptfs.PermissionDeniedError])
+@pytest.mark.parametrize("file", ["commit_success.txt", ".record", ".data"])
+def test_the_mirror_stands_in_whichever_file_cannot_be_read(bucket, file, error):
+    def is_bad(_, call):
+        return call.method.startswith("read") and "/2/" in call.key and call.key.endswith(file)
+
+    disk, mirror = FiveMethods(), ckptfs.Mirror(bucket / "run")
+    train(plain(disk / "run", mirror=mirror), [1, 2])
+    failing = FaultyStorage(disk, is_bad, error=error)
+    with pytest.warns(UserWarning, match="mirror"), plain(failing / "run", mirror=mirror) as run:
+        assert resumed(run) == (3, 2)
 
 
 def test_resume_points_out_what_a_purge_left_in_the_way(manager, fast):

@@ -33,6 +33,7 @@ from ckptfs.errors import (
     LockedError,
     NotFoundError,
     PermissionDeniedError,
+    StorageError,
     SupersededError,
 )
 
@@ -106,7 +107,7 @@ class Copier:
     def find_urgent(self) -> None:
         """The job before this one may have been ended while it copied its last step."""
         latest, _ = self._own.run.latest()
-        with contextlib.suppress(CheckpointError):
+        with contextlib.suppress(CheckpointError, StorageError):
             if latest and writer_of(latest.folder, latest.status).get("mirror") == "urgent":
                 self.urgent.add(latest.number)
 

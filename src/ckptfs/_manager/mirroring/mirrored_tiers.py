@@ -139,8 +139,12 @@ class MirroredTiers(Tiers):
 
     def take_over(self, step: int) -> None:
         if not self._is_cut_off:
-            super().take_over(step)
-            self._warn_of_obstacles(step)
+            try:
+                super().take_over(step)
+                self._warn_of_obstacles(step)
+            except StorageError as error:
+                self._do_without_own(error, step.__eq__)
+                self._is_cut_off = True
         if sight := self._shelf.sight:
             times = [each.since for each in sight.writers] + [each.time for each in sight.rewinds]
             self.keeper.tenure.take_over(times)
