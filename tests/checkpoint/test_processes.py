@@ -129,6 +129,10 @@ def test_one_process_goes_wrong(places):
             pairs = [("a", make(VALUES)), ("b", make(VALUES + 1))][::backwards]
             tree = collections.OrderedDict(pairs + [("w", good["w"])] * (name != "local"))
             report(f"order {name}", lambda: ckptfs.save(root / name, tree))
+        mixed = {"a": jnp.asarray(VALUES) if me else VALUES, "b": VALUES + 1, **good}
+        ckptfs.save(root / "mixed", {"0": spread(VALUES[:0]), **mixed})
+        own_key = ckptfs.locate(f"encrypt+file://{root}/x", encrypt_key=bytes([me]) * 32)
+        report("key", lambda: ckptfs.save(own_key, good))
         report("memory", lambda: ckptfs.save("memory://a/x", good))
         if me == 1:
             report("part", lambda: ckptfs.save(root / "x", good, alone=True))
@@ -148,8 +152,9 @@ def test_one_process_goes_wrong(places):
         assert "same place" in report["place"] and "not shared" in report["memory"]
         assert report["exists"].startswith("AlreadyExistsError")
         assert report["order sharded"].startswith("TreeMismatchError")
-        assert "in different orders" in report["order sharded"]
-    for name in ("local", "host"):  # Process 0 writes these alone, so their order does not matter.
+        assert "'a', 'b' at another place in the order" in report["order sharded"]
+        assert report["key"].startswith("ProcessError") and "cannot decrypt" in report["key"]
+    for name in ("local", "host", "mixed"):  # Process 0 writes these alone, so they may differ.
         loaded = ckptfs.load(f"{places[0]}/{name}", {"a": VALUES, "b": VALUES}, partial=True)
         np.testing.assert_array_equal([loaded["a"], loaded["b"]], [VALUES, VALUES + 1])
     assert (
@@ -159,7 +164,7 @@ def test_one_process_goes_wrong(places):
     assert "process 1 did not join" in reports[0]["absent"]
     assert "cannot be saved alone" in reports[1]["part"]
     saved = {name.split("/")[0] for name in files(ckptfs.locate(places[0]))}
-    assert saved == {"alone", "after", "local", "host"}
+    assert saved == {"alone", "after", "local", "host", "mixed"}
     assert files(ckptfs.locate(places[1])) == {}
     np.testing.assert_array_equal(ckptfs.load(places[0] + "/alone", as_numpy=True)["w"], VALUES)
 

@@ -4,6 +4,7 @@ import contextlib
 import hashlib
 import logging
 from collections.abc import Collection, Iterator
+from typing import NoReturn
 
 from ckptfs._commit import names
 from ckptfs._commit.attempt import Ticket
@@ -16,7 +17,14 @@ from ckptfs._runtime.group import Group
 from ckptfs._storage.folder import Folder
 from ckptfs._storage.retry import wait_until
 from ckptfs._writing.plan import SavePlan
-from ckptfs.errors import ProcessError, StorageError, TreeMismatchError
+from ckptfs.errors import (
+    NotFoundError,
+    PermissionDeniedError,
+    ProcessError,
+    StorageError,
+    TransientError,
+    TreeMismatchError,
+)
 
 _log = logging.getLogger("ckptfs")
 _CACHE_SECONDS = 10.0
@@ -54,23 +62,33 @@ def _refuse_other_trees(plan: SavePlan, outline: dict[str, str], group: Group) -
             f"cannot save to {plan.folder}: process {odd} passed a different tree than process 0: "
             + "; ".join(lines)
         )
-    # The order is of no account if process 0 writes everything.
-    if group.decide(any, any(plan.values[name].share.spanning for name in plan.trees)):
+    # Order matters only to the arrays that process 0 does not write alone.
+    rows = {
+        describe((name, *leaf.path) if name else leaf.path): (name, leaf.first_chunk)
+        for name, tree in plan.trees.items()
+        for leaf in tree.skeleton.arrays
+        if leaf.type.metadata.chunk_count
+    }
+    spanning = {(name, row) for name in plan.trees for row in plan.values[name].share.spanning}
+    own = [leaf for leaf, row in rows.items() if row in spanning]
+    shared = set(group.decide(lambda offers: sorted(set().union(*offers)), own))
+    if difference := _compare({leaf: str(rows[leaf]) for leaf in shared}, group):
+        odd, moved, _ = difference
         raise TreeMismatchError(
-            f"cannot save to {plan.folder}: the processes have the same leaves, but in different "
-            "orders. Fill an OrderedDict, or any other node that keeps its order, alike on all"
+            f"cannot save to {plan.folder}: process {odd} has {', '.join(moved[:10])} at another "
+            "place in the order of the leaves than process 0. Fill an OrderedDict, or any other "
+            "node that keeps its order, alike on all"
         )
 
 
 def _order(plan: SavePlan) -> str:
     """The processes tell each other of chunks by their rows, which follow the leaves' order."""
-    return " ".join(_rows(plan.trees[name].skeleton) for name in sorted(plan.trees))
+    return " ".join(_order_of(plan.trees[name].skeleton) for name in sorted(plan.trees))
 
 
 @once_for_each_skeleton
-def _rows(tree: Skeleton) -> str:
-    rows = [(describe(leaf.path), leaf.first_chunk) for leaf in tree.arrays if leaf.type.is_jax]
-    return hashlib.sha256(repr(rows).encode()).hexdigest()
+def _order_of(tree: Skeleton) -> str:
+    return hashlib.sha256(to_json([describe(leaf.path) for leaf in tree.arrays])).hexdigest()
 
 
 def _compare(entries: dict[str, str], group: Group) -> tuple[int, list[str], list[str]] | None:
@@ -149,15 +167,26 @@ def confirm_shared(folder: Folder, ticket: Ticket, written: Collection[str]) -> 
     is_bucket_mount = folder.is_on_mounted_bucket
     if is_bucket_mount and (not written or str(folder.parent) in _shared_mounts):
         return
+
+    def refuse(problem: str) -> NoReturn:
+        with contextlib.suppress(StorageError):
+            work.delete(*filter(names.attempt_of, written))
+        raise ProcessError(
+            f"{folder} {problem}. All processes must save to the same place, on storage that they "
+            "share"
+        )
+
     signs = {names.attempt_file(ticket.attempt, names.CLAIM)}
     if is_bucket_mount and ticket.replaced:
         signs.add(names.attempt_file(ticket.replaced, names.RECORD))
     if not wait_until(lambda: not signs.isdisjoint(work.children()), _CACHE_SECONDS * is_path):
-        with contextlib.suppress(StorageError):
-            work.delete(*filter(names.attempt_of, written))
-        raise ProcessError(
-            f"{folder} does not show what process 0 wrote. All processes must save to the same "
-            "place, on storage that they share"
-        )
+        refuse("does not show what process 0 wrote")
+    try:
+        # A layer with another key shows the claim, and writes what nobody else can read.
+        work.with_retries(0).read(names.attempt_file(ticket.attempt, names.CLAIM))
+    except (NotFoundError, PermissionDeniedError, TransientError):
+        pass
+    except StorageError as error:
+        refuse(f"cannot be read as process 0 wrote it ({error})")
     if is_bucket_mount:
         _shared_mounts.add(str(folder.parent))

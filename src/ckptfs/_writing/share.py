@@ -86,7 +86,8 @@ def deal(leaves: Sequence[ArrayLeaf], arrays: Sequence[PyTree], role: Role, wher
                 pieces += 1
         if devices:
             share.holdings.append(Holding(number, leaf.type, devices))
-        if role.process is not None and not is_whole:
+        # An empty array's first row is that of the next one.
+        if role.process is not None and not is_whole and leaf.type.metadata.chunk_count:
             share.spanning.append(leaf.first_chunk)
         if is_jax and is_whole and role.process and mine:
             share.host_local[leaf.first_chunk] = mine
