@@ -276,3 +276,29 @@ def test_the_calls_of_a_long_run_do_not_grow_with_its_steps():
         return first, len(counted.log)
 
     assert calls(20) == calls(200)
+
+
+@pytest.mark.parametrize(
+    ("verb", "step", "expected"), [("rewind", 1, [1]), ("delete", 2, [1]), ("delete", 1, [2])]
+)
+def test_a_save_under_way_does_not_push_out_the_step_to_go_back_to(verb, step, expected):
+    class Manager(CheckpointManager):
+        def wait(self):
+            storage.gate.set()
+            super().wait()
+
+    storage = Gated(FiveMethods(), only="2/")
+    with Manager(storage, keep_last=1, on_preemption=None) as run:
+        run.save(1, version(1))
+        run.save(2, version(2))
+        assert not storage.gate.is_set()
+        getattr(run, verb)(step)
+    assert run.steps() == expected
+
+
+@pytest.mark.parametrize(("step", "warns"), [(-1, False), (4, True), (5, False), (9, False)])
+def test_a_rewind_says_so_if_it_finds_no_step_that_early(step, warns, caplog):
+    with CheckpointManager(FiveMethods(), on_preemption=None) as run:
+        run.save(5, version(5))
+        run.rewind(step)
+    assert ("with no step" in caplog.text) == warns

@@ -2,6 +2,7 @@
 
 import contextlib
 import shutil
+import threading
 import time
 
 import pytest
@@ -230,6 +231,41 @@ def test_a_step_that_only_the_mirror_has_can_be_overwritten(manager, bucket):
             run.save(0, version(7), overwrite=True)
         run.save(1, version(7), overwrite=True)
     assert bucket.versions() == {1: 7, 2: 2, 3: 3}
+
+
+@pytest.mark.parametrize("change", [lambda run: run.rewind(1), lambda run: run.delete(2)])
+def test_a_copy_of_a_step_that_was_given_up_pushes_no_other_out(manager, bucket, fast, change):
+    def hold_the_marker(call, proceed):
+        if call.method == "write" and call.key == "run/2/commit_success.txt":
+            is_held.set()
+            assert may_go_on.wait(120)
+        return proceed()
+
+    is_held, may_go_on = threading.Event(), threading.Event()
+    with train(manager(keep_there=1, keep_last=1), [1]) as run:
+        bucket.intercept = hold_the_marker
+        run.save(2, version(2))
+        assert is_held.wait(120)
+        run.wait()
+        change(run)
+        may_go_on.set()
+    assert bucket.versions() == {1: 1} and plain(fast).steps() == []
+
+
+def test_a_step_is_not_listed_while_the_mirror_lets_it_expire(manager, bucket):
+    def look(call, proceed):
+        if call.method == "delete" and call.key.startswith("run/1/"):
+            run.wait()
+            listed.update(run.steps())
+            has_looked.set()
+        return proceed()
+
+    listed, has_looked = set(), threading.Event()
+    with train(manager(keep_there=1, keep_last=1), [1]) as run:
+        bucket.intercept = look
+        run.save(2, version(2))
+        assert has_looked.wait(120)
+    assert listed == {2}
 
 
 def test_a_rewind_overtakes_a_copy(manager, bucket):

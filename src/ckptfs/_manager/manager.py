@@ -300,7 +300,7 @@ class CheckpointManager:
     def _remove(
         self, verb: str, step: int, remove: Callable[[int], None], goes: Callable[[int], bool]
     ) -> None:
-        with self._calls.together(verb, step) as group:
+        with self._keeper.departures.announced(goes), self._calls.together(verb, step) as group:
             self.wait()
             self._saver.stopped_at = None
             confirm_one_run(self._run, group)

@@ -24,9 +24,9 @@ class Relay:
         """What to record of the step's writer."""
         return {}
 
-    def holds(self, listing: Listing, step: int) -> bool:
-        """On the leader: whether the mirror is known to have a step."""
-        return False
+    def held(self, listing: Listing) -> set[int]:
+        """On the leader: the steps that the mirror is known to have."""
+        return set()
 
     def admit_removal(self) -> None:
         """On the leader, before a deletion or a rewind: raises if the mirror has another owner."""

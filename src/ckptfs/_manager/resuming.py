@@ -15,7 +15,7 @@ from ckptfs._commit.steps import Step, step_of
 from ckptfs._formats.base import Selection
 from ckptfs._formats.detect import find
 from ckptfs._manager.calls import warn
-from ckptfs._manager.run import Run
+from ckptfs._manager.run import Listing, Run
 from ckptfs._manager.tiers import Search, Tiers
 from ckptfs._runtime.group import Group
 from ckptfs._runtime.team import DifferentCheckpointsError, Team
@@ -181,7 +181,7 @@ def _earlier_work(run: Run, refusal: type[CkptfsError]) -> str | None:
             f"{root} is a checkpoint, not the folder of a run. Give the manager the folder above "
             "its steps, or use ckptfs.load"
         )
-    sign = next(_signs(root, sorted(listing.children, key=_steps_first)), None)
+    sign = next(_signs(run, listing), None)
     return sign and f"{root} has no step to resume from, but {sign}"
 
 
@@ -189,7 +189,8 @@ def _steps_first(name: str) -> tuple[bool, str]:
     return not any(map(str.isdigit, name)), name
 
 
-def _signs(root: Folder, children: list[str]) -> Iterator[str]:
+def _signs(run: Run, listing: Listing) -> Iterator[str]:
+    root, children = run.root, sorted(listing.children, key=_steps_first)
     for name in [child for child in children if not child.endswith("/")][:_MOST_NEIGHBOURS]:
         try:
             if name.endswith(".safetensors") or foreign.is_msgpack_tree(root, name):
@@ -201,7 +202,9 @@ def _signs(root: Folder, children: list[str]) -> Iterator[str]:
         if (status := inspect_if_allowed(folder)) is None:
             continue
         inside = sorted(c[:-1] for c in status.children if c.endswith("/"))
-        if status.state in _CHECKPOINTS:
+        if status.state in _CHECKPOINTS and folder.name in listing.folders:
+            yield f"{folder} is ignored, since it was deleted or rewound"
+        elif status.state in _CHECKPOINTS:
             yield f"{folder} is ignored, since its name does not fit step_prefix"
         elif status.state is State.UNFINISHED and not names.noted_attempts(status.children):
             yield f"{folder} holds part of a checkpoint, without its {names.MARKER}"

@@ -12,6 +12,7 @@ from ckptfs._commit.status import State
 from ckptfs._formats.base import METRICS_ITEM
 from ckptfs._manager.amendments import Amendments, Change
 from ckptfs._manager.damage import Damage
+from ckptfs._manager.departures import Departures
 from ckptfs._manager.relay import Relay, Ticket
 from ckptfs._manager.retention import Retention
 from ckptfs._manager.run import Listing, Run
@@ -64,6 +65,7 @@ class Keeper:
     tidier: Tidier
     relay: Relay
     damage: Damage = field(default_factory=Damage)
+    departures: Departures = field(default_factory=Departures)
     deleted: set[int] = field(default_factory=set)
     """Steps that were deleted on request, which other managers may still remember."""
 
@@ -95,9 +97,15 @@ class Keeper:
         self._remove(Change.DELETE, step, {step: self.run.folder_of(step)})
 
     def rewind(self, step: int) -> None:
-        later = {each.number: each.folder for each in self.run.steps() if each.number > step}
-        self._remove(Change.REWIND, step, later, self.relay.last_step(self.run.survey()))
-        self.reopen(self.run.survey(), step, math.inf)
+        steps, last = self.run.steps(), self.relay.last_step(self.run.survey())
+        later = {each.number: each.folder for each in steps if each.number > step}
+        self._remove(Change.REWIND, step, later, last)
+        self.reopen(listing := self.run.survey(), step, math.inf)
+        if 0 <= step < last and len(later) == len(steps) and not self.relay.held(listing):
+            _log.warning(
+                "rewind(%d) has left %s with no step, since it had none that early",
+                *(step, self.run.root),
+            )
 
     def _remove(
         self, change: Change, step: int, chosen: dict[int, Folder], last: int | None = None
@@ -117,7 +125,13 @@ class Keeper:
         """Applies retention. A failure only leaves more than was asked."""
         try:
             self.tenure.check(listing := self.run.survey())
-            self.tidier.expire(listing, saved, self.damage.steps, spared(listing))
+            needed, sound = spared(listing), set(listing.folders.values()) - self.damage.steps
+            self.tidier.expire(
+                listing,
+                saved,
+                self.damage.steps,
+                lambda step: step not in needed and self.departures.let_expire(step, sound),
+            )
         except SupersededError:
             pass  # The next save says so.
         except Exception as error:  # The user's `keep` may raise anything.
@@ -141,7 +155,7 @@ class Keeper:
                     return name
             elif number not in damaged:
                 latest = number
-        if latest is not None and not (overwrite and self.relay.holds(listing, step)):
+        if latest is not None and not (overwrite and step in self.relay.held(listing)):
             raise InvalidArgumentError(
                 f"cannot save step {step}: {run.root} is already at step {latest}. To go back, "
                 f"first call rewind({step - 1}), which deletes the later steps"

@@ -6,7 +6,7 @@ looks into more than a few steps of a long run, unless retention needs the metri
 
 import logging
 import time
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 
 from ckptfs._commit import names
 from ckptfs._commit.cleanup import DEFAULT_AGE, Cleaner
@@ -71,7 +71,7 @@ class Tidier:
         return any(self._run.root.map(clear, sorted({*unsettled, *listing.temporary})))
 
     def expire(
-        self, listing: Listing, saved: str, damaged: Collection[int], spared: Collection[int]
+        self, listing: Listing, saved: str, damaged: Collection[int], may_go: Callable[[int], bool]
     ) -> None:
         self._run.forget(saved)
         self._whole = {*self._whole, saved} & listing.folders.keys()
@@ -79,15 +79,14 @@ class Tidier:
         self._not_steps = {name: n + 1 for name, n in self._not_steps.items() if name in others}
         self._stuck &= listing.folders.keys()
         removed, outages = [], 0
-        expired = [n for n in self._expired(listing, damaged) if listing.folders[n] not in spared]
         # Those that failed before go last, so that an outage cannot be blamed on them.
-        for name in sorted(expired, key=self._stuck.__contains__):
+        for name in sorted(self._expired(listing, damaged), key=self._stuck.__contains__):
             folder = self._run.root / name
             if folder.is_on_mounted_bucket:
                 # A mounted bucket may not list the other processes' files yet, so they would stay.
                 self._whole.discard(name)
             try:
-                if self._is_whole(listing, name):
+                if self._is_whole(listing, name) and may_go(listing.folders[name]):
                     with events.about_step(listing.folders[name]):
                         self._report_strangers(name, expire(folder))
                     removed.append(name)

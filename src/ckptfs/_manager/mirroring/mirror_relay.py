@@ -73,8 +73,8 @@ class MirrorRelay(Relay):
         self.is_training = True
         return {"mirror": "urgent" if step in self._copier.urgent else "usual"}
 
-    def holds(self, listing: Listing, step: int) -> bool:
-        return step in self._copier.held(self.amendments.pending(listing))
+    def held(self, listing: Listing) -> set[int]:
+        return self._copier.held(self.amendments.pending(listing))
 
     def admit_removal(self) -> None:
         if isinstance(self._refusal, SupersededError):
@@ -92,7 +92,7 @@ class MirrorRelay(Relay):
         copier, is_first = self._copier, not self._crew.get().newest
         if is_first:
             copier.find_urgent()
-        held = copier.held(self.amendments.pending(listing))
+        held = self.held(listing)
         if not is_stored and step in held and not overwrite:
             raise AlreadyExistsError(
                 f"step {step} exists in the mirror {self.shelf}; overwrite=True replaces it"

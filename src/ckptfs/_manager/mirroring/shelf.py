@@ -11,6 +11,7 @@ from ckptfs._commit.steps import Step
 from ckptfs._manager import run_metadata
 from ckptfs._manager.amendments import Amendment, Change, notes_in
 from ckptfs._manager.damage import Damage
+from ckptfs._manager.departures import Departures
 from ckptfs._manager.mirroring.settings import Mirror, check_apart, describe
 from ckptfs._manager.mirroring.watched import WatchedFolder, Watcher
 from ckptfs._manager.retention import Retention, StepInfo
@@ -116,7 +117,9 @@ class Shelf:
         notes = [note for note in rewinds if note.voids(step.number)]
         if notes and (saved or saved_at(step)) < (note := notes[-1]).time:
             remedy = f"remove the folders of the steps after {note.step} from {self._own.run.root}"
-            remedy = f"call rewind({note.step}) again" if tier else remedy
+            if tier:
+                remedy = f"call rewind({note.step}) again"
+                remedy += ", which leaves no step there" if all(map(note.voids, self.steps)) else ""
             raise SupersededError(
                 f"{step.folder} was given up by a later rewind({note.step}), which has reached the "
                 f"mirror but not that step. To go on without it, {remedy}. To go on from it, "
@@ -133,7 +136,7 @@ class Shelf:
         return {each.step for each in self.in_force(amendments) if each.change is Change.REPLACE}
 
     def forget(self, step: int) -> None:
-        """After its deletion, which may leave its folder."""
+        """As it is deleted, which may leave its folder."""
         self.steps -= {step}
         self.damage.steps.discard(step)
 
@@ -173,7 +176,16 @@ class Shelf:
         check_apart(own.run.root.location, self._location, on_disk=True)
         root = WatchedFolder(self._location, self._location, self._watcher)
         run = Run(root, own.run.name_format, allow_unmarked=False)
-        return replace(Keeper.of(run, self._retention, own.tenure.over(run)), damage=self.damage)
+        keeper = Keeper.of(run, self._retention, own.tenure.over(run))
+        departures = Departures(self._is_given_up, on_expiry=self.forget)
+        return replace(keeper, damage=self.damage, departures=departures)
+
+    def _is_given_up(self, step: int) -> bool:
+        own = self._own
+        if own.departures.goes(step):  # First, since that ends only after its note is written.
+            return True
+        notes = self.in_force(own.relay.amendments.pending(own.run.survey()))
+        return any(note.voids(step) for note in notes)
 
 
 def _anchored(where: Where) -> Where:
