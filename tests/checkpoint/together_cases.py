@@ -187,6 +187,16 @@ def other_formats_are_read_once(job):
 
 
 @case
+def processes_may_call_from_different_lines(job):
+    target, budget = {"w": layouts()["columns"]}, 3 << 15  # Whose frames are yet to be compiled.
+    if job.me:
+        loaded = ckptfs.load(job.root / "rows", target, together=True, memory_budget=budget)
+    else:
+        loaded = ckptfs.load(job.root / "rows", target, memory_budget=budget, together=True)
+    assert_alike(loaded, ckptfs.load(job.root / "rows", target))
+
+
+@case
 def every_dtype_keeps_its_bits(job):
     job.compare("as saved", "dtypes", None)
     stored = ckptfs.load(job.root / "dtypes", together=True)

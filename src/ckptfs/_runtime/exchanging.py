@@ -15,6 +15,7 @@ import enum
 import functools
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple, TypeAlias
 
 import jax
@@ -185,8 +186,7 @@ class Exchange:
         return _Route(way, lanes, narrow if length <= 8 * narrow else wide)
 
     def _sender(self, route: _Route, seconds: float) -> _Send:
-        with moving_bits():
-            return functools.partial(_compile(self._devices, self._team.index, route), seconds)
+        return functools.partial(_compile(self._devices, self._team.index, route), seconds)
 
 
 def _widest(offers: list[tuple[int, list[int]]]) -> tuple[int, list[int]]:
@@ -306,7 +306,16 @@ def _compile(devices: tuple[Any, ...], me: int, route: _Route) -> Callable[[floa
     lanes, words = route.shape_sent
     shape = size * lanes, words
     mapped = jax.shard_map(collective, mesh=mesh, in_specs=spec, out_specs=spec, check_vma=False)
-    program = jax.jit(mapped).lower(jax.ShapeDtypeStruct(shape, _WORD, sharding=sharding)).compile()
+
+    def compiled() -> Any:
+        with moving_bits():
+            frames = jax.ShapeDtypeStruct(shape, _WORD, sharding=sharding)
+            return jax.jit(mapped).lower(frames).compile()
+
+    # A program holds the Python stack that traced it, and from jax 0.12 on, programs that differ
+    # in that never meet in a collective. A new thread has the same stack whoever called.
+    with ThreadPoolExecutor(1) as pool:
+        program = pool.submit(compiled).result()
 
     def send(seconds: float, frame: Array) -> Array:
         try:
